@@ -1,0 +1,354 @@
+"""The public products."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import cached_property, lru_cache
+from numbers import Number
+from typing import Any, NamedTuple
+
+from anygemm import tensor
+from anygemm.arrays import NUMPY, Spec, View, as_numpy, view
+from anygemm.backends import conversions
+from anygemm.backends.cpu.pool import MAX_THREADS
+from anygemm.backends.plan import Given, Plan
+from anygemm.dispatch import cpu_backend, device_name, site, to_numpy
+from anygemm.epilogue import Expression, traced
+from anygemm.formats.dtypes import as_dtype
+from anygemm.operand import Dense, Packed, PackedSpec, Slot, packed_spec_of
+from anygemm.problem import Scalar, check_group_sizes, describe
+from anygemm.tensor import PackedView, QuantizedTensor
+
+Epilogue = str | Callable[[Any], Any] | None
+Solution = Plan | str | None
+_NAMES = ("a", "b", "c", "out", "group_sizes", "alpha", "beta")
+
+
+def gemm(
+    a: Any,
+    b: Any,
+    c: Any = None,
+    *,
+    alpha: Any = 1,
+    beta: Any = 1,
+    out: Any = None,
+    out_dtype: Any = None,
+    epilogue: Epilogue = None,
+    device: Any = None,
+    solution: Solution = None,
+) -> Any:
+    """`epilogue(alpha * a @ b + beta * c)`, with shapes as in `matmul`.
+
+    Either of `a` and `b` may be a `QuantizedTensor`. The result is on the operands' device, in
+    the first dense operand's array library, and is `out` if that is given.
+    """
+    return _multiply(a, b, c, out, None, alpha, beta, out_dtype, epilogue, device, solution)
+
+
+def grouped_gemm(
+    a: Any,
+    b: Any,
+    group_sizes: Any,
+    c: Any = None,
+    *,
+    alpha: Any = 1,
+    beta: Any = 1,
+    out: Any = None,
+    out_dtype: Any = None,
+    epilogue: Epilogue = None,
+    device: Any = None,
+    solution: Solution = None,
+) -> Any:
+    """As `gemm`, for experts: the first `group_sizes[0]` rows of `a` take `b[0]` and `c[0]`.
+
+    `a` is [T, K], `b` is [E, K, N] and `c` is [E, N]. Rows that no group has give zeros.
+    """
+    if group_sizes is None:
+        raise TypeError("group_sizes is None; give the number of rows for each expert")
+    return _multiply(a, b, c, out, group_sizes, alpha, beta, out_dtype, epilogue, device, solution)
+
+
+def explain(a: Any, b: Any, c: Any = None, **options: Any) -> Plan:
+    """The plan that `gemm` would run, or `grouped_gemm` if `group_sizes=` is given."""
+    return _planned(a, b, c, **options).plan
+
+
+def solutions(a: Any, b: Any, c: Any = None, **options: Any) -> list[Plan]:
+    """Every plan that could run, best first. It takes what `explain` takes."""
+    call = _planned(a, b, c, **options)
+    return list(call.site.plans(call.problem))
+
+
+def set_num_threads(n: int) -> None:
+    """For CPU products. The results do not depend on it."""
+    if not 1 <= operator.index(n) <= MAX_THREADS:
+        raise ValueError(f"n must be from 1 to {MAX_THREADS}, not {n}")
+    cpu_backend().threads = int(n)
+    _prepared.cache_clear()
+    tensor.forget_plans()
+
+
+def get_num_threads() -> int:
+    return cpu_backend().threads
+
+
+class _Held(NamedTuple):
+    """A scalar that the host holds, in the shape of a `View`."""
+
+    spec: Scalar
+    pointer: float
+    imaginary: float
+
+
+class _Absent(NamedTuple):
+    spec: None = None
+    pointer: int = 0
+
+
+_ABSENT = _Absent()
+_ONE = _Held(Scalar.WHOLE, 1.0, 0.0)
+
+
+class _Call:
+    """Everything about a call that its operands' specs decide."""
+
+    def __init__(
+        self,
+        a: Spec | PackedSpec,
+        b: Spec | PackedSpec,
+        c: Spec | None,
+        out: Spec | None,
+        sizes: Spec | None,
+        alpha: Spec | Scalar,
+        beta: Spec | Scalar,
+        out_dtype: Any,
+        epilogue: Expression | None,
+        device: str | None,
+        solution: str | None,
+    ) -> None:
+        given = (a, b, c, out, sizes, alpha, beta)
+        specs = {
+            n: s for n, s in zip(_NAMES, given, strict=True) if isinstance(s, Spec | PackedSpec)
+        }
+        first = next((s for s in (a, b, c, out) if isinstance(s, Spec)), a)
+        # NumPy operands that follow the others to a GPU get their result back as NumPy.
+        self.site = site(_device_of(specs, device), first.library)
+        self.moves = any(spec.device != self.site.device for spec in specs.values())
+        self.needs_gradient = any(spec.needs_gradient for spec in specs.values())
+        self._libraries = [s.library for s in specs.values() if s.library.reaches(self.site.device)]
+        arrived = [self._arrival(spec) for spec in given]
+        self.problem, self.shape = describe(*arrived, out_dtype, epilogue, self.site.device)
+        self._solution = solution
+
+    @cached_property
+    def plan(self) -> Plan:
+        for plan in self.site.plans(self.problem):
+            if self._solution in (None, plan.name) or self.problem.is_empty:
+                return plan
+        names = ", ".join(repr(plan.name) for plan in self.site.plans(self.problem))
+        raise ValueError(f"solution {self._solution!r} cannot run this product; these can: {names}")
+
+    @cached_property
+    def run(self) -> Callable[[Given], None]:
+        return self.site.runner(self.plan, self._libraries)
+
+    @cached_property
+    def allocate(self) -> Callable[[], Any]:
+        return self.site.memory.allocator(self.shape, self.problem.d.dtype, self.site.device)
+
+    def _arrival(self, spec: Any) -> Any:
+        if isinstance(spec, PackedSpec) and spec.device != self.site.device:
+            stored = spec.matrices.stored
+            moved = Packed.new(self.site.backend.layout(stored.layout.format), stored.shape, Slot.B)
+            moved = moved.mT if spec.matrices.transposed else moved
+            return packed_spec_of(moved, spec.is_vector, self.site.device, spec.library)
+        return self.site.arrival(spec) if isinstance(spec, Spec) else spec
+
+
+_prepared = lru_cache(maxsize=4096)(_Call)
+
+
+def _multiply(
+    a: Any,
+    b: Any,
+    c: Any,
+    out: Any,
+    sizes: Any,
+    alpha: Any,
+    beta: Any,
+    out_dtype: Any,
+    epilogue: Epilogue,
+    device: Any,
+    solution: Solution,
+) -> Any:
+    views = _views(a, b, c, out, sizes, alpha, beta)
+    options = _options(out_dtype, epilogue, device, solution)
+    call = _prepared(*[held.spec for held in views], *options)
+    if call.needs_gradient and _records_gradients():
+        raise ValueError("an operand requires gradients; call under torch.no_grad(), or detach it")
+    if sizes is not None and views[4].spec.device == "cpu":
+        check_group_sizes(as_numpy(views[4]), call.problem.m)
+    if call.moves:
+        return _multiply_moved(call, (a, b), views, options, out)
+    if out is None:
+        result = call.allocate()
+        call.run(_given(views, call.site.memory.pointer(result)))
+        return (
+            result
+            if call.site.memory is call.site.library
+            else call.site.deliver(call.site.memory.view(result))
+        )
+    _run_into(call, views, options)
+    views[3].spec.library.note_written(out)
+    return out
+
+
+def _planned(
+    a: Any,
+    b: Any,
+    c: Any,
+    *,
+    group_sizes: Any = None,
+    alpha: Any = 1,
+    beta: Any = 1,
+    out: Any = None,
+    out_dtype: Any = None,
+    epilogue: Epilogue = None,
+    device: Any = None,
+    solution: Solution = None,
+) -> _Call:
+    views = _views(a, b, c, out, group_sizes, alpha, beta)
+    return _prepared(
+        *[held.spec for held in views], *_options(out_dtype, epilogue, device, solution)
+    )
+
+
+def _views(a: Any, b: Any, c: Any, out: Any, sizes: Any, alpha: Any, beta: Any) -> list[Any]:
+    return [
+        a._view if type(a) is QuantizedTensor else view(a, "a"),
+        b._view if type(b) is QuantizedTensor else view(b, "b"),
+        _ABSENT if c is None else view(c, "c"),
+        _ABSENT if out is None else _writable_view(out),
+        _ABSENT if sizes is None else view(sizes, "group_sizes"),
+        _ONE if type(alpha) is int and alpha == 1 else _scalar(alpha, "alpha"),
+        _ONE if type(beta) is int and beta == 1 else _scalar(beta, "beta"),
+    ]
+
+
+def _options(
+    out_dtype: Any, epilogue: Epilogue, device: Any, solution: Solution
+) -> tuple[Any, ...]:
+    if solution is not None and not isinstance(solution, Plan | str):
+        raise TypeError(f"solution must be one of solutions(...), or its name, not {solution!r}")
+    return (
+        None if out_dtype is None else as_dtype(out_dtype, "out_dtype"),
+        None if epilogue is None else traced(epilogue),
+        None if device is None else str(device),
+        solution.name if isinstance(solution, Plan) else solution,
+    )
+
+
+def _given(views: list[Any], d: int) -> Given:
+    a, b, c, _, sizes, alpha, beta = views
+    return (a[1], b[1], c[1], d, sizes[1], alpha[1], alpha[2], beta[1], beta[2])
+
+
+def _writable_view(out: Any) -> View:
+    held = view(out, "out")
+    if (held.owner is not out and held is not out) or not held.spec.library.is_writable(out):
+        raise ValueError("out cannot be written in place; pass a plain, writable array, or none")
+    return held
+
+
+def _scalar(number: Any, name: str) -> _Held | View:
+    if not isinstance(number, Number):
+        held = view(number, name)
+        if any(extent != 1 for extent in held.spec.shape):
+            raise ValueError(f"{name} is {held.spec.shape}; it must be one number")
+        if held.spec.device != "cpu" or (held.spec.needs_gradient and _records_gradients()):
+            return held
+        number = as_numpy(held).item()
+        if not isinstance(number, Number):
+            raise TypeError(f"{name} must be a number, not {number!r}")
+    value = complex(number)  # type: ignore[call-overload]
+    if value.imag:
+        return _Held(Scalar.COMPLEX, value.real, value.imag)
+    is_whole = value.real.is_integer() and abs(value.real) < 2**31
+    kind = Scalar.ZERO if value == 0 else Scalar.WHOLE if is_whole else Scalar.REAL
+    return _Held(kind, value.real, 0.0)
+
+
+def _records_gradients() -> bool:
+    import torch
+
+    return bool(torch.is_grad_enabled())
+
+
+def _device_of(specs: dict[str, Spec | PackedSpec], asked: str | None) -> str:
+    away = {name: spec for name, spec in specs.items() if spec.device != "cpu"}
+    device = next((spec.device for spec in away.values()), "cpu")
+    if asked is not None and device.partition(":")[0] != asked:
+        is_rocm_torch = asked.startswith("cuda") and device.startswith("hip")
+        device = device if is_rocm_torch else device_name(asked)
+    for name, spec in specs.items():
+        # Nobody means weights to be copied at every call, nor a tensor that could be moved.
+        follows = asked is not None or name == "group_sizes"
+        follows |= spec.library is NUMPY and isinstance(spec, Spec)
+        if spec.device != device and not (spec.device == "cpu" and follows):
+            raise ValueError(
+                f"{name} is on {spec.device} but the product is on {device}; move it with .to()"
+            )
+    return device
+
+
+def _run_into(call: _Call, views: list[Any], options: tuple[Any, ...]) -> None:
+    out = views[3]
+    if not any(_overlaps(held, out, is_c=i == 2) for i, held in enumerate(views) if i != 3):
+        call.run(_given(views, out.pointer))
+        return
+    place, spec = call.site, out.spec
+    spare = place.empty(spec.shape, spec.dtype)
+    specs = [spare.spec if i == 3 else held.spec for i, held in enumerate(views)]
+    _prepared(*specs, *options).run(_given(views, spare.pointer))
+    source, target = (
+        Dense.of(held.spec, slot).broadcast((1, 1, *spec.shape))
+        for held, slot in ((spare, Slot.A), (out, Slot.D))
+    )
+    place.run(conversions.plan([conversions.copy(place.backend, source, target)]), a=spare, d=out)
+
+
+def _overlaps(held: Any, out: View, is_c: bool) -> bool:
+    if not isinstance(held, View):
+        return False
+    mine, theirs = out.spec, held.spec
+    if is_c and held.pointer == out.pointer and mine.dtype == theirs.dtype:
+        if (mine.shape, mine.strides) == (theirs.shape, theirs.strides):
+            return False  # each element is read just before it is written
+    (low, high), (start, stop) = mine.span, theirs.span
+    return out.pointer + low < held.pointer + stop and held.pointer + start < out.pointer + high
+
+
+def _multiply_moved(
+    call: _Call, factors: tuple[Any, Any], views: list[Any], options: tuple[Any, ...], out: Any
+) -> Any:
+    """Copies operands from the host to the device, and the result back."""
+    place, target = call.site, views[3]
+    call.plan  # noqa: B018  (a bad solution fails before anything is copied)
+    moved = [place.bring(held) if isinstance(held, View) else held for held in views]
+    for i, factor in enumerate(factors):
+        if isinstance(views[i], PackedView):
+            moved[i] = factor.to(place.device)._view
+    if out is None:
+        moved[3] = place.empty(call.shape, call.problem.d.dtype)
+    _run_into(_prepared(*[held.spec for held in moved], *options), moved, options)
+    if out is None:
+        return place.deliver(moved[3], to_host=_first_dense(views).spec.device == "cpu")
+    if target.spec.device != place.device:
+        as_numpy(target)[...] = to_numpy(moved[3])
+    target.spec.library.note_written(out)
+    return out
+
+
+def _first_dense(views: list[Any]) -> Any:
+    return next((held for held in views[:4] if isinstance(held, View)), views[0])

@@ -1,0 +1,282 @@
+"""Any library's array as a pointer, a type, a shape, strides and a device; and back."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anygemm.formats.dtypes import DType, as_dtype
+
+Shape = tuple[int, ...]
+
+VECTOR_BYTES = 16
+"""The widest access that a GPU thread makes, and so the alignment that matters."""
+
+
+@dataclass(frozen=True, eq=False)
+class Spec:
+    """All that planning may know of an array. Repeated calls get the same object."""
+
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    """In bytes."""
+    device: str
+    library: Library
+    aligned: bool = True
+    needs_gradient: bool = False
+
+    @cached_property
+    def span(self) -> tuple[int, int]:
+        """The bytes that it may touch, counted from its pointer."""
+        if 0 in self.shape:
+            return 0, 0
+        reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        below = sum(reach for reach in reaches if reach < 0)
+        return below, sum(reaches) - below + self.dtype.itemsize
+
+
+class View(NamedTuple):
+    spec: Spec
+    pointer: int
+    owner: Any
+    """Keeps the memory alive."""
+
+
+spec_of = lru_cache(maxsize=8192)(Spec)
+
+
+def packed_strides(shape: Shape, itemsize: int) -> Shape:
+    """Of a row-major array."""
+    strides = [itemsize]
+    for extent in shape[:0:-1]:
+        strides.append(strides[-1] * extent)
+    return tuple(strides[: len(shape)][::-1])
+
+
+class Library(ABC):
+    name: str
+    mutable = True
+    waits = False
+    """It has no stream to order work on, so a call returns only when its result is there."""
+
+    @abstractmethod
+    def view(self, array: Any) -> View: ...
+
+    @abstractmethod
+    def allocator(self, shape: Shape, dtype: DType, device: str) -> Callable[[], Any]:
+        """Makes row-major arrays whose contents are to be overwritten."""
+
+    @abstractmethod
+    def reaches(self, device: str) -> bool: ...
+
+    def pointer(self, array: Any) -> int:
+        return self.view(array).pointer
+
+    def stream(self, device: str) -> int:
+        return 0
+
+    def is_writable(self, array: Any) -> bool:
+        return self.mutable
+
+    def note_written(self, array: Any) -> None:  # noqa: B027
+        """Tells the library that an array of the caller's has changed."""
+
+
+class NumPy(Library):
+    name = "numpy"
+
+    def view(self, array: Any) -> View:
+        dtype = array.dtype
+        if not dtype.isnative:
+            return self.view(array.astype(dtype.newbyteorder()))
+        spec = spec_of(dtype, array.shape, array.strides, "cpu", self)
+        return View(spec, array.ctypes.data, array)
+
+    def allocator(self, shape: Shape, dtype: DType, device: str) -> Callable[[], Any]:
+        return partial(np.empty, shape, dtype)
+
+    def reaches(self, device: str) -> bool:
+        return device == "cpu"
+
+    def pointer(self, array: Any) -> int:
+        return int(array.ctypes.data)
+
+    def is_writable(self, array: Any) -> bool:
+        return bool(array.flags.writeable)
+
+
+class Torch(Library):
+    name = "torch"
+
+    def view(self, array: Any) -> View:
+        if array.is_conj() or array.is_neg():
+            array = array.resolve_conj().resolve_neg()
+        try:
+            pointer, strides = array.data_ptr(), array.stride()
+        except RuntimeError as error:
+            raise TypeError(f"is not a plain strided tensor ({error})") from None
+        aligned = not pointer % VECTOR_BYTES
+        facts = array.dtype, array.shape, strides, array.device, aligned, array.requires_grad
+        return View(_torch_spec(*facts), pointer, array)
+
+    def allocator(self, shape: Shape, dtype: DType, device: str) -> Callable[[], Any]:
+        torch = sys.modules["torch"]
+        place = torch.device(device.replace("hip", "cuda"))
+        return partial(torch.empty, shape, dtype=getattr(torch, dtype.name), device=place)
+
+    def reaches(self, device: str) -> bool:
+        if device == "cpu":
+            return True
+        return device.startswith(_torch_gpu()) and sys.modules["torch"].cuda.is_available()
+
+    def pointer(self, array: Any) -> int:
+        return int(array.data_ptr())
+
+    def stream(self, device: str) -> int:
+        # The public call builds a Stream object, which takes longer than our launch.
+        return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(_index(device)))
+
+    def note_written(self, array: Any) -> None:
+        sys.modules["torch"].autograd.graph.increment_version(array)
+
+
+class CuPy(Library):
+    name = "cupy"
+
+    def view(self, array: Any) -> View:
+        pointer, device = array.data.ptr, f"cuda:{array.device.id}"
+        aligned = not pointer % VECTOR_BYTES
+        spec = spec_of(array.dtype, array.shape, array.strides, device, self, aligned)
+        return View(spec, pointer, array)
+
+    def allocator(self, shape: Shape, dtype: DType, device: str) -> Callable[[], Any]:
+        cupy = sys.modules["cupy"]
+
+        def allocate() -> Any:
+            with cupy.cuda.Device(_index(device)):
+                return cupy.empty(shape, dtype)
+
+        return allocate
+
+    def reaches(self, device: str) -> bool:
+        return device.startswith("cuda")
+
+    def stream(self, device: str) -> int:
+        return int(sys.modules["cupy"].cuda.get_current_stream(_index(device)).ptr)
+
+
+class Jax(Library):
+    name = "jax"
+    mutable = False
+    waits = True
+
+    def view(self, array: Any) -> View:
+        if isinstance(array, sys.modules["jax"].core.Tracer):
+            raise TypeError("is being traced by JAX; call anygemm outside jit, grad and vmap")
+        place, *others = array.devices()
+        if others or place.platform not in ("cpu", "gpu"):
+            raise TypeError("must be on one CPU or GPU; use jax.device_put")
+        device = "cpu" if place.platform == "cpu" else f"cuda:{place.local_hardware_id}"
+        pointer = array.block_until_ready().unsafe_buffer_pointer()
+        strides = packed_strides(array.shape, array.dtype.itemsize)
+        aligned = not pointer % VECTOR_BYTES
+        return View(
+            spec_of(array.dtype, array.shape, strides, device, self, aligned), pointer, array
+        )
+
+    def allocator(self, shape: Shape, dtype: DType, device: str) -> Callable[[], Any]:
+        jax = sys.modules["jax"]
+        if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+            raise TypeError(f"JAX makes no {dtype} arrays unless jax_enable_x64 is set")
+        place = jax.devices("cpu")[0] if device == "cpu" else jax.devices("gpu")[_index(device)]
+        return partial(jax.numpy.zeros, shape, dtype, device=place)
+
+    def reaches(self, device: str) -> bool:
+        has_gpu = sys.modules["jax"].default_backend() == "gpu"
+        return device == "cpu" or (has_gpu and device.startswith("cuda"))
+
+
+NUMPY, TORCH, CUPY, JAX = NumPy(), Torch(), CuPy(), Jax()
+
+
+def library_named(name: str) -> Library:
+    if name not in (library.name for library in (TORCH, CUPY, JAX)):
+        return NUMPY
+    importlib.import_module(name)
+    return next(library for library in (TORCH, CUPY, JAX) if library.name == name)
+
+
+def view(array: Any, name: str) -> View:
+    """`name` is the operand's, for errors."""
+    try:
+        return _viewer(type(array))(array)  # type: ignore[arg-type]
+    except TypeError as error:
+        raise TypeError(f"{name} {error}") from None
+
+
+def as_numpy(host: View) -> NDArray[Any]:
+    """The same memory."""
+    spec = host.spec
+    interface = {
+        "version": 3,
+        "data": (host.pointer, False),
+        "typestr": f"|V{spec.dtype.itemsize}",
+        "shape": spec.shape,
+        "strides": spec.strides,
+    }
+    if 0 in spec.shape:
+        return np.empty(spec.shape, spec.dtype)
+    return np.asarray(_Memory(interface, host.owner)).view(spec.dtype)
+
+
+class _Memory:
+    def __init__(self, interface: dict[str, Any], owner: Any) -> None:
+        self.__array_interface__, self.owner = interface, owner
+
+
+@lru_cache(maxsize=256)
+def _viewer(kind: type) -> Callable[[Any], View]:
+    if kind is View:
+        return lambda array: array
+    if issubclass(kind, np.ma.MaskedArray):
+        raise TypeError("is a masked array; choose what the mask means with .filled()")
+    if issubclass(kind, np.ndarray):
+        return NUMPY.view
+    if issubclass(kind, np.generic | list | tuple | int | float | complex):
+        return lambda array: NUMPY.view(np.asarray(array))
+    roots = {base.__module__.partition(".")[0] for base in kind.__mro__}
+    for root, library in (("torch", TORCH), ("cupy", CUPY), ("jax", JAX), ("jaxlib", JAX)):
+        if root in roots and hasattr(kind, "shape"):
+            return library.view
+    raise TypeError(f"must be a NumPy, PyTorch, CuPy or JAX array, not {kind.__name__}")
+
+
+@lru_cache(maxsize=8192)
+def _torch_spec(
+    torch_dtype: Any, shape: Shape, strides: Shape, place: Any, aligned: bool, needs_gradient: bool
+) -> Spec:
+    if place.type not in ("cpu", "cuda"):
+        raise TypeError(f"is on {place}; move it to the CPU or a GPU")
+    dtype = as_dtype(torch_dtype, "has a dtype that")
+    device = "cpu" if place.type == "cpu" else f"{_torch_gpu()}:{place.index}"
+    in_bytes = tuple(stride * dtype.itemsize for stride in strides)
+    return Spec(dtype, tuple(shape), in_bytes, device, TORCH, aligned, needs_gradient)
+
+
+def _torch_gpu() -> str:
+    """ROCm's PyTorch calls its GPUs "cuda" too."""
+    return "hip" if sys.modules["torch"].version.hip else "cuda"
+
+
+@lru_cache
+def _index(device: str) -> int:
+    return int(device.partition(":")[2])

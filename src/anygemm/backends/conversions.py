@@ -1,0 +1,144 @@
+"""Steps that quantize, dequantize and rearrange, on any back end."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from anygemm.backends.plan import Backend, Plan, Step
+from anygemm.formats import dtypes
+from anygemm.lang import ceil_div
+from anygemm.layout import Layout
+from anygemm.operand import (
+    Arguments,
+    Dense,
+    Operand,
+    Packed,
+    Slot,
+    batch_arguments,
+    merged_batches,
+)
+from anygemm.parts import quantize as quantizing
+from anygemm.parts import strands
+from anygemm.parts.strands import Job
+
+_HEADER_WORDS = 2
+
+
+class Conversion:
+    """Steps from `x` to `y`, of which one is quantized. Its orientation is the stored one."""
+
+    def __init__(self, backend: Backend, x: Operand, y: Operand) -> None:
+        packed = x if isinstance(x, Packed) else y
+        assert isinstance(packed, Packed)
+        if packed.transposed:
+            x, y, packed = x.mT, y.mT, packed.mT
+        x, y = merged_batches([x, y])
+        dense = y if isinstance(x, Packed) else x
+        assert isinstance(dense, Dense)
+        self.backend = backend
+        self.layout: Layout = packed.layout
+        self.job = Job(dense.kind, self.layout, len(x.batch))
+        self.matrices = math.prod(x.batch)
+        self.shape = packed.shape[-2], packed.shape[-1]
+        self.grid = self.layout.format.scales_shape(self.shape)
+        self.padded_grid = self.layout.padded_grid(*self.shape)
+        self.arguments = _arguments(x, y, self.shape)
+        for name, grid in (("grid", self.grid), ("padded_grid", self.padded_grid)):
+            self.arguments |= {f"{name}_rows": grid[0], f"{name}_columns": grid[1]}
+
+    def step(self, per_matrix: int, work: Callable[..., None], *settings: Any) -> Step:
+        count = self.matrices * per_matrix
+        return self.backend.each(count, work, (self.job, *settings), self.arguments)
+
+    @property
+    def tile_rows(self) -> int:
+        return math.prod(self.layout.padded(*self.shape)) // self.layout.span
+
+    def each_strand(self, work: Callable[..., None], *settings: Any) -> Step:
+        return self.step(self.tile_rows * self.layout.strands, work, *settings)
+
+
+def quantize(backend: Backend, x: Dense, y: Packed, rule: str | None) -> Plan:
+    job, format = Conversion(backend, x, y), y.layout.format
+    steps = [clear(backend, y.slot, _HEADER_WORDS)]
+    if 0 in y.shape:
+        return plan([clear(backend, y.slot, y.nbytes // 4)])
+    if quantizing.is_one_pass(y.layout, rule):
+        return plan([*steps, job.step(job.tile_rows, quantizing.encode_rows, rule)])
+
+    blocks = math.prod(job.grid)
+    words = 1 + blocks * quantizing.words_per_block(format, rule)
+    granules = job.shape[0] * ceil_div(job.shape[1], quantizing.granule(format))
+    job.arguments |= {"workspace": Slot.WORKSPACE, "workspace_words": words}
+    steps.append(clear(backend, Slot.WORKSPACE, 2 * words * job.matrices))
+    steps.append(job.step(granules, quantizing.measure_blocks, rule))
+    if format.tensor_scale:
+        steps.append(job.step(blocks, quantizing.measure_matrices, rule))
+    if rule == "mse":
+        steps.append(job.step(granules, quantizing.measure_errors, rule))
+    steps.append(job.step(math.prod(job.padded_grid), quantizing.choose_scales, rule))
+    steps.append(job.each_strand(quantizing.encode_strands))
+    return plan(steps, 8 * words * job.matrices)
+
+
+def from_codes(
+    backend: Backend, codes: Dense, scales: Dense, outer: Dense | None, y: Packed
+) -> Plan:
+    grid = Conversion(backend, scales, y)
+    steps = [
+        clear(backend, y.slot, _HEADER_WORDS),
+        grid.step(math.prod(grid.padded_grid), strands.store_scales),
+        Conversion(backend, codes, y).each_strand(strands.store_codes),
+    ]
+    return plan(steps + ([copy(backend, outer, tensor_scales(y))] if outer else []))
+
+
+def dequantize(backend: Backend, x: Packed, y: Dense, *left_in: bool) -> Step:
+    return Conversion(backend, x, y).each_strand(strands.dequantize, *left_in)
+
+
+def codes(backend: Backend, x: Packed, y: Dense) -> Step:
+    return Conversion(backend, x, y).each_strand(strands.load_codes)
+
+
+def scales(backend: Backend, x: Packed, y: Dense) -> Step:
+    job = Conversion(backend, x, y)
+    return job.step(math.prod(job.grid), strands.load_scales)
+
+
+def tensor_scales(x: Packed) -> Dense:
+    """Seen as 1 x 1 matrices."""
+    offset = x.offset + x.geometry.tensor_scale_at
+    return Dense(x.slot, (*x.batch, 1, 1), x.strides, offset, dtypes.float32, aligned=False)
+
+
+def copy(backend: Backend, x: Dense, y: Dense) -> Step:
+    x, y = merged_batches([x, y])
+    length = max(strands.COPY_BYTES // x.dtype.itemsize, 1)
+    shape, axis = (x.shape[-2], x.shape[-1]), y.kind.axis
+    count = math.prod(x.batch) * ceil_div(shape[axis], length) * shape[1 - axis]
+    settings = x.kind, y.kind, len(x.batch)
+    return backend.each(count, strands.copy, settings, _arguments(x, y, shape))
+
+
+def repack(backend: Backend, x: Dense, y: Dense, bits: tuple[int, int], columns: int) -> Step:
+    x, y = (replace(operand, aligned=False) for operand in merged_batches([x, y]))
+    count = math.prod(x.shape[:-1]) * ceil_div(columns, strands.REPACK_CODES)
+    settings = (x.kind, y.kind), bits, len(x.batch)
+    return backend.each(count, strands.repack, settings, _arguments(x, y, (x.shape[-2], columns)))
+
+
+def clear(backend: Backend, slot: Slot, words: int) -> Step:
+    return backend.each(words, strands.clear, (), {"y": slot})
+
+
+def plan(steps: list[Step], workspace: int = 0) -> Plan:
+    return Plan("conversion", "", tuple(steps), workspace)
+
+
+def _arguments(x: Operand, y: Operand, shape: tuple[int, int]) -> Arguments:
+    extents = {"rows": shape[0], "columns": shape[1]}
+    return x.arguments("x") | y.arguments("y") | batch_arguments(x.batch) | extents

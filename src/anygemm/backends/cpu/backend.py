@@ -1,0 +1,192 @@
+"""Chooses a CPU schedule, deals its work out as tasks, and runs it."""
+
+from __future__ import annotations
+
+import math
+import os
+import struct
+from collections.abc import Callable, Iterator
+from functools import cached_property, lru_cache
+from typing import Any
+
+from anygemm.backends import split
+from anygemm.backends.cpu import decode, few_rows, tiled
+from anygemm.backends.cpu.chip import Cpu
+from anygemm.backends.cpu.pool import MAX_THREADS, SCRATCH_BYTES, Pool
+from anygemm.backends.plan import Backend, Given, Launcher, Plan, Recipe, Signature, Step
+from anygemm.formats import Format, dtypes
+from anygemm.lang import (
+    COLUMNS,
+    Kernel,
+    argument,
+    block,
+    ceil_div,
+    f32,
+    f64,
+    i64,
+    llvm,
+    loop,
+    minimum,
+    round_up,
+)
+from anygemm.layout import Layout
+from anygemm.operand import Arguments, Packed
+from anygemm.parts.decoding import is_ordinary, plain_decoding
+from anygemm.parts.product import CAREFUL, Decodings, count_tiles, tile_arguments
+from anygemm.problem import Problem
+
+INDICES_PER_TASK = 4096
+WORTH_A_THREAD = 1 << 19
+"""Multiply-adds. Handing over fewer takes longer than doing them."""
+PACKING_COST = 12
+"""Of one element, in multiply-adds."""
+FEW_ROWS = 24
+
+
+def default_threads() -> int:
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if asked.isdecimal() and int(asked) > 0:
+        return min(int(asked), MAX_THREADS)
+    usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    return min(len(usable) if usable else os.cpu_count() or 1, MAX_THREADS)
+
+
+class CpuBackend(Backend):
+    def __init__(self, cpu: Cpu) -> None:
+        self.cpu = cpu
+        self.threads = default_threads()
+
+    def layout(self, format: Format) -> Layout:
+        return decode.layout(format)
+
+    def solutions(self, problem: Problem) -> Iterator[Plan]:
+        ways = (problem, problem.transposed())
+        streaming = [way for way in ways if _can_stream(way)]
+        streaming.sort(key=lambda way: way.m)
+        rows_each = streaming and streaming[0].m / (problem.batch[0] if problem.sizes else 1)
+        prefers_streaming = bool(streaming) and rows_each <= FEW_ROWS
+        # Only the shape decides, so that the number of threads never changes a bit.
+        one_task = math.prod(problem.batch) * problem.m * problem.n <= 64 * 64
+        if one_task and problem.k >= 1 << 16 and split.can_split(problem, 16):
+            yield split.split_k(self, problem, 16, self._tiled)
+        if prefers_streaming:
+            yield self._few_rows(streaming[0])
+        yield self._tiled(problem)
+        if streaming and not prefers_streaming:
+            yield self._few_rows(streaming[0])
+        for splits in split.OFFERED_SPLITS:
+            if split.can_split(problem, splits):
+                yield split.split_k(self, problem, splits, self._tiled)
+
+    def each(
+        self, count: int, work: Callable[..., None], settings: tuple[Any, ...], arguments: Arguments
+    ) -> Step:
+        recipe = Recipe(_each, (self.cpu, work, settings))
+        return Step(recipe, ceil_div(count, INDICES_PER_TASK), arguments | {"count": count})
+
+    def launcher(self, step: Step) -> Launcher:
+        function, signature = _compiled(step.recipe)
+        values, pack = signature.bind(step.arguments), struct.Struct(signature.format).pack
+        run, tasks = self._pool.run, step.blocks
+        threads = min(step.arguments.get("threads", self.threads), tasks)
+
+        def launch(given: Given, stream: int) -> None:
+            run(function.address, tasks, threads, pack(*values(given)))
+
+        return launch
+
+    @cached_property
+    def _pool(self) -> Pool:
+        return Pool(self.cpu)
+
+    def _threads_for(self, problem: Problem) -> int:
+        matrices = 1 if problem.sizes else math.prod(problem.batch)
+        depth = (problem.split_length or problem.k) + PACKING_COST
+        work = matrices * (problem.m + PACKING_COST) * (problem.n + PACKING_COST) * depth
+        return max(min(self.threads, work // WORTH_A_THREAD), 1)
+
+    def _tiled(self, problem: Problem) -> Plan:
+        if problem.d.kind.axis != COLUMNS and not (problem.split_length and problem.is_complex):
+            problem = problem.transposed()
+        decodings = _decodings(problem)
+        type = f64 if decodings is None or problem.sums == dtypes.float64 else f32
+        sizes, threads = tiled.blocking(self.cpu, type), self._threads_for(problem)
+        rows, columns = _task_shape(problem, sizes, threads)
+        recipe = Recipe(tiled.tiled, (self.cpu, problem.kind, decodings or CAREFUL, type, sizes))
+        summary = (
+            f"{self.cpu.name}, {sizes.tile_rows} x {sizes.tile_vectors * self.cpu.lanes(type)} "
+            f"sums in {type} registers, tasks of {rows} x {columns}, {threads} threads"
+        )
+        return Plan("tiled", summary, (_step(recipe, problem, rows, columns, threads),))
+
+    def _few_rows(self, problem: Problem) -> Plan:
+        groups = min(problem.batch[0], problem.m) if problem.sizes else 1
+        registers = few_rows.register_tile(self.cpu, min(ceil_div(problem.m, groups), 48))
+        threads = self._threads_for(problem)
+        # Several tasks a thread even out their speeds; each converts the activations anew.
+        columns = round_up(ceil_div(problem.n, 1 if threads == 1 else 4 * threads), 64)
+        columns = min(columns, few_rows.MAX_COLUMNS)
+        recipe = Recipe(few_rows.few_rows, (self.cpu, problem.kind, _decodings(problem), registers))
+        summary = (
+            f"{self.cpu.name}, weights decoded in registers for {registers[0]} rows at a time, "
+            f"{threads} threads"
+        )
+        step = _step(recipe, problem, few_rows.MAX_ROWS, columns, threads)
+        return Plan("few_rows", summary, (step,))
+
+
+def _decodings(problem: Problem) -> Decodings | None:
+    """None if the operands' scales, or float64 sums, call for the careful way."""
+    operands = problem.a, problem.b
+    a, b = (plain_decoding(operand.kind, f32) for operand in operands)
+    scales = [
+        (d, x.exponents)
+        for d, x in zip((a, b), operands, strict=True)
+        if d and isinstance(x, Packed) and x.exponents
+    ]
+    return (a, b) if problem.sums != dtypes.float64 and is_ordinary(scales) else None
+
+
+def _can_stream(problem: Problem) -> bool:
+    along_k = [not x.transposed for x in (problem.a, problem.b) if isinstance(x, Packed)]
+    return isinstance(problem.b, Packed) and all(along_k) and _decodings(problem) is not None
+
+
+def _task_shape(problem: Problem, sizes: tiled.Blocking, threads: int) -> tuple[int, int]:
+    """The one that ends soonest, counting the packing that smaller tasks repeat."""
+    row_step = tiled.STRIP if isinstance(problem.a, Packed) or problem.sizes else sizes.tile_rows
+
+    def sides(extent: int, limit: int, step: int) -> set[int]:
+        fewest = ceil_div(extent, limit)
+        return {round_up(ceil_div(extent, n), step) for n in range(fewest, fewest + threads)}
+
+    def time(shape: tuple[int, int]) -> tuple[int, int, int]:
+        rounds = ceil_div(count_tiles(problem, *shape), threads)
+        return rounds * (shape[0] * shape[1] + PACKING_COST * sum(shape)), *shape
+
+    heights, widths = (
+        sides(problem.m, sizes.max_rows, row_step),
+        sides(problem.n, sizes.max_columns, 32),
+    )
+    return min(((rows, columns) for rows in heights for columns in widths), key=time)
+
+
+def _step(recipe: Recipe, problem: Problem, rows: int, columns: int, threads: int) -> Step:
+    arguments = problem.arguments() | tile_arguments(problem, rows, columns)
+    arguments |= {"task_rows": rows, "task_columns": columns, "threads": threads}
+    return Step(recipe, arguments["tiles"], arguments)
+
+
+def _each(cpu: Cpu, work: Callable[..., None], settings: tuple[Any, ...]) -> Kernel:
+    with Kernel(work.__name__, cpu.target) as kernel:
+        first = block().to(i64) * INDICES_PER_TASK
+        with loop(first, minimum(first + INDICES_PER_TASK, argument("count", i64))) as index:
+            work(index, *settings)
+    return kernel
+
+
+@lru_cache(maxsize=512)
+def _compiled(recipe: Recipe) -> tuple[llvm.Function, Signature]:
+    kernel = recipe.trace()
+    assert kernel.shared_bytes <= SCRATCH_BYTES
+    return llvm.Function(kernel), Signature.of(kernel)

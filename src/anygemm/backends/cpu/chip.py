@@ -1,0 +1,55 @@
+"""What the schedules need to know of a CPU."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+from anygemm.lang import Target, Type, llvm
+
+_X86_LEVELS = {
+    "baseline": (),
+    "avx2": ("avx2", "fma", "f16c"),
+    "avx512": ("avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl"),
+}
+
+
+@dataclass(frozen=True)
+class Cpu:
+    name: str
+    target: Target
+    vector_bytes: int
+    registers: int
+
+    def lanes(self, type: Type) -> int:
+        return self.vector_bytes // type.size
+
+
+def host() -> Cpu:
+    """`ANYGEMM_X86` caps the instruction set, so that one machine can test the narrower ones."""
+    triple, name, features = llvm.host()
+    if not triple.startswith("x86_64"):
+        is_arm = triple.startswith(("aarch64", "arm64"))
+        has = frozenset({"neon", "f16"} if is_arm else ())
+        return Cpu("neon" if is_arm else "baseline", Target(triple, name, features=has), 16, 32)
+
+    cap = os.environ.get("ANYGEMM_X86") or "avx512"
+    if cap not in _X86_LEVELS:
+        raise ValueError(f"ANYGEMM_X86 must be one of {', '.join(_X86_LEVELS)}, not {cap!r}")
+    usable = [level for level, needs in _X86_LEVELS.items() if all(map(features.get, needs))]
+    if cap in usable[:-1]:
+        return x86(cap, triple)
+    flags = ",".join(f"{'+' if present else '-'}{feature}" for feature, present in features.items())
+    return x86(usable[-1], triple, name, flags)
+
+
+def x86(level: str, triple: str, name: str = "", llvm_features: str = "") -> Cpu:
+    generic, vector_bytes, registers = {
+        "baseline": ("x86-64", 16, 16),
+        "avx2": ("x86-64-v3", 32, 16),
+        "avx512": ("x86-64-v4", 64, 32),
+    }[level]
+    # No "bf16": the x86 conversion flushes subnormals.
+    features = {"x86", *_X86_LEVELS[level], *(("f16",) if level != "baseline" else ())}
+    target = Target(triple, name or generic, llvm_features, frozenset(features))
+    return Cpu(level, target, vector_bytes, registers)

@@ -1,0 +1,105 @@
+"""Copies a block of an operand into scratch. This swallows every stride, type and format."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from anygemm.backends.cpu.decode import tile_columns
+from anygemm.lang import (
+    COLUMNS,
+    ROWS,
+    Index,
+    Pointer,
+    Type,
+    Value,
+    loop,
+    minimum,
+    otherwise,
+    round_up,
+    transpose,
+    when,
+)
+from anygemm.layout import PANEL
+from anygemm.parts.factors import DenseFactor, Factor, PackedFactor
+
+Pair = tuple[Value, Value]
+
+
+class Buffer(NamedTuple):
+    """Its sides must be multiples of 32, since whole vectors and tiles are written."""
+
+    at: Callable[[Index, Index], Pointer]
+    """By row and k."""
+    axis: int
+    """Along which a vector is contiguous."""
+    type: Type
+    """One vector."""
+
+
+def pack(factor: Factor, origin: Pair, size: Pair, buffer: Buffer) -> None:
+    """What lies outside the operand is zero."""
+    if isinstance(factor, PackedFactor):
+        _decode_tiles(factor, origin, size, buffer)
+    elif factor.axis == buffer.axis:
+        _copy_lines(factor, origin, (0, 0), size, buffer)
+    else:
+        _turn_squares(factor, origin, size, buffer)
+
+
+def _pair(along: Index, across: Index, axis: int) -> tuple[Index, Index]:
+    """As (row, k)."""
+    return (along, across) if axis == ROWS else (across, along)
+
+
+def _copy_lines(
+    factor: DenseFactor, origin: Pair, start: tuple[Index, Index], stop: Pair, buffer: Buffer
+) -> None:
+    axis, lanes = buffer.axis, buffer.type.length
+    with loop(start[1 - axis], stop[1 - axis]) as line, loop(start[axis], stop[axis], lanes) as at:
+        row, k = _pair(at, line, axis)
+        values = factor.load(origin[0] + row, origin[1] + k, lanes, axis, buffer.type.element)
+        buffer.at(row, k).store(values)
+
+
+def _turn_squares(factor: DenseFactor, origin: Pair, size: Pair, buffer: Buffer) -> None:
+    axis, side = factor.axis, buffer.type.length
+    with loop(0, size[1 - axis], side) as across, loop(0, size[axis], side) as along:
+        row, k = _pair(along, across, axis)
+        stop = minimum(row + side, size[0]), minimum(k + side, size[1])
+        if not factor.matrix.kind.contiguous:
+            _copy_lines(factor, origin, (row, k), stop, buffer)
+            return
+        room = [extent - first for extent, first in zip(factor.shape, origin, strict=True)]
+        with when((row + side <= room[0]) & (k + side <= room[1])):
+            places = (_pair(along, across + line, axis) for line in range(side))
+            type = buffer.type.element
+            lines = [
+                factor.load(origin[0] + i, origin[1] + j, side, axis, type, inside=True)
+                for i, j in places
+            ]
+            for line, values in enumerate(transpose(lines)):
+                buffer.at(*_pair(along + line, across, axis)).store(values)
+        with otherwise():
+            _copy_lines(factor, origin, (row, k), stop, buffer)
+
+
+def _decode_tiles(factor: PackedFactor, origin: Pair, size: Pair, buffer: Buffer) -> None:
+    lanes, span = buffer.type.length, factor.matrix.layout.span
+    (top, left), (rows, columns) = factor.stored(*origin), factor.stored(*size)
+    # Rounding a size up must not lead into a panel or a tile that is not there.
+    rows, columns = (
+        minimum(rows, round_up(factor.matrix.shape[0], PANEL) - top),
+        minimum(columns, factor.matrix.shape[1] - left),
+    )
+    lanes_lie_along = COLUMNS if factor.transposed else ROWS
+    with loop(0, rows, lanes) as row, loop(0, columns, span) as column:
+        decoded = tile_columns(factor, top + row, left + column, lanes)
+        for first in range(0, span, lanes):
+            square = (next(decoded).to(buffer.type) for _ in range(lanes))
+            if lanes_lie_along == buffer.axis:
+                for i, values in enumerate(square):
+                    buffer.at(*factor.stored(row, column + first + i)).store(values)
+            else:
+                for i, values in enumerate(transpose(list(square))):
+                    buffer.at(*factor.stored(row + i, column + first)).store(values)

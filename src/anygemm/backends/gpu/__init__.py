@@ -1,0 +1,1 @@
+"""What both vendors share: the general tile kernel, launching and device memory."""

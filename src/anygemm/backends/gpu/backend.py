@@ -1,0 +1,99 @@
+"""Plans for a GPU: the vendor's fast ones, then the general kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from anygemm.backends import split
+from anygemm.backends.gpu.chip import Gpu
+from anygemm.backends.gpu.driver import Driver
+from anygemm.backends.gpu.tiled import tiled
+from anygemm.backends.gpu.tiling import Tiling, careful_tiling, operand_type, tilings
+from anygemm.backends.plan import Backend, Launcher, Plan, Recipe, Step
+from anygemm.formats import Format
+from anygemm.lang import Kernel, argument, block, ceil_div, i64, thread, when
+from anygemm.layout import Layout
+from anygemm.operand import Arguments
+from anygemm.parts.product import count_tiles, tile_arguments
+from anygemm.problem import Problem
+
+EACH_THREADS = 256
+SHORTEST_PIECE = 256
+"""Of K, when it is split to give idle cores work."""
+
+
+class GpuBackend(Backend):
+    def __init__(self, gpu: Gpu, driver: Driver) -> None:
+        self.gpu, self.driver = gpu, driver
+
+    def layout(self, format: Format) -> Layout:
+        return self.gpu.layout(format)
+
+    def solutions(self, problem: Problem) -> Iterator[Plan]:
+        yield from self.gpu.fast_plans(self, problem)
+        way = problem.transposed() if problem.n < min(problem.m, 64) else problem
+        best = self.best_tiling(way)
+        idle = self.gpu.cores // count_tiles(way, *best.shape)
+        wanted = min(2 * idle, problem.k // SHORTEST_PIECE, 64) if idle > 1 else 1
+        if wanted > 1 and split.can_split(way, wanted):
+            yield split.split_k(self, way, wanted, partial(self.tiled, tiling=best))
+        yield self.tiled(way, best)
+        yield from (
+            self.tiled(way, other) for other in tilings(self.gpu, way.kind) if other != best
+        )
+        for splits in split.OFFERED_SPLITS:
+            if splits != wanted and split.can_split(way, splits):
+                yield split.split_k(self, way, splits, partial(self.tiled, tiling=best))
+        yield from self.gpu.last_plans(self, way)
+
+    def each(
+        self, count: int, work: Callable[..., None], settings: tuple[Any, ...], arguments: Arguments
+    ) -> Step:
+        recipe = Recipe(_each, (self.gpu, work, settings))
+        return Step(recipe, ceil_div(count, EACH_THREADS), arguments | {"count": count})
+
+    def launcher(self, step: Step) -> Launcher:
+        return self.driver.launcher(step)
+
+    def best_tiling(self, problem: Problem) -> Tiling:
+        """The largest that nearly fills the chip and is not mostly padding."""
+        rows = ceil_div(problem.m, problem.batch[0]) if problem.sizes else problem.m
+        *larger, smallest = tilings(self.gpu, problem.kind)
+        fills = (t for t in larger if 4 * count_tiles(problem, *t.shape) >= 3 * self.gpu.cores)
+        return next((t for t in fills if 2 * rows > t.shape[0]), smallest)
+
+    def tiled(self, problem: Problem, tiling: Tiling) -> Plan:
+        kind, (rows, columns) = problem.kind, tiling.shape
+        recipe = Recipe(tiled, (self.gpu, kind, operand_type(self.gpu, kind)[1], tiling))
+        instruction = tiling.instruction(self.gpu, 1, 1).name
+        summary = f"tiles of {rows} x {columns} x {tiling.depth} in {tiling.type}, on {instruction}"
+        return Plan(
+            f"tiled {rows}x{columns}", summary, (self.product_step(recipe, problem, tiling.shape),)
+        )
+
+    def product_step(
+        self,
+        recipe: Recipe,
+        problem: Problem,
+        shape: tuple[int, int],
+        blocks: int = 0,
+        cluster: int = 1,
+        **extra: Any,
+    ) -> Step:
+        """A block for each tile, unless `blocks` says otherwise."""
+        arguments = problem.arguments() | tile_arguments(problem, *shape) | extra
+        careful = careful_tiling(self.gpu, problem.kind).shape
+        arguments |= tile_arguments(problem, *careful, name="careful_tiles")
+        arguments["blocks"] = blocks or arguments["tiles"]
+        return Step(recipe, arguments["blocks"], arguments, cluster)
+
+
+def _each(gpu: Gpu, work: Callable[..., None], settings: tuple[Any, ...]) -> Kernel:
+    with Kernel(work.__name__, gpu.target, EACH_THREADS) as kernel:
+        gpu.begin()
+        index = block().to(i64) * EACH_THREADS + thread()
+        with when(index < argument("count", i64)):
+            work(index, *settings)
+    return kernel

@@ -1,0 +1,51 @@
+"""What the shared schedules need to know of a GPU."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from anygemm.backends.gpu.shared_tile import SharedTile
+from anygemm.backends.plan import Plan
+from anygemm.formats import Format
+from anygemm.lang import Index, LaneLayout, MatrixInstruction, Target, Type, Value
+from anygemm.layout import Layout
+from anygemm.problem import Problem
+
+if TYPE_CHECKING:
+    from anygemm.backends.gpu.backend import GpuBackend
+
+
+@dataclass(frozen=True)
+class Gpu(ABC):
+    target: Target
+    cores: int
+    """SMs or CUs."""
+    shared_limit: int
+    """Bytes for one block."""
+
+    keeps_subnormals = True
+    """Its 16-bit matrix instructions do."""
+
+    @abstractmethod
+    def layout(self, format: Format) -> Layout: ...
+
+    @abstractmethod
+    def matrix_instruction(self, type: Type) -> MatrixInstruction | None:
+        """The one that the general kernel uses for operands of this type."""
+
+    @abstractmethod
+    def fast_plans(self, backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
+        """Those whose preconditions hold, best first."""
+
+    def last_plans(self, backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
+        """Those that only `solution=` may choose."""
+        return iter(())
+
+    def begin(self) -> None:  # noqa: B027
+        """What a kernel must do before it touches global memory."""
+
+    def load_fragment(self, tile: SharedTile, layout: LaneLayout, row: Index, k: Index) -> Value:
+        return tile.load(layout, row, k)

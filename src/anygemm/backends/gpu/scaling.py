@@ -1,0 +1,44 @@
+"""Scales that do not fold into 16-bit operands multiply the sums instead, a run of K at a time."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+
+from anygemm.formats import MAX_EXTENT
+from anygemm.lang import Index, LaneLayout, Value, constant, f32, lane, vector
+from anygemm.operand import PackedKind
+from anygemm.parts.decoding import constant_run
+from anygemm.parts.factors import Factor, PackedFactor
+from anygemm.parts.product import Decodings
+from anygemm.problem import ProblemKind
+
+ONCE = MAX_EXTENT
+"""The interval of scales that hold for all of K."""
+
+
+def interval(kind: ProblemKind, decodings: Decodings) -> int | None:
+    """How far along K the unfolded scales stay the same; None if there are none."""
+    pairs = zip((kind.a, kind.b), decodings, strict=True)
+    runs = [
+        constant_run(x) for x, how in pairs if isinstance(x, PackedKind) and how and not how.folds
+    ]
+    return math.gcd(*runs) if runs else None
+
+
+def slot_scales(
+    factor: Factor, layout: LaneLayout, axis: int, first: Index, k: Index, is_aligned: bool = True
+) -> Value:
+    """An operand's scale for each slot of a fragment of sums, whose `axis` counts its rows.
+
+    `is_aligned` says that `first` is a multiple of the fragment's side.
+    """
+    if not isinstance(factor, PackedFactor) or not factor.scales_sums:
+        return constant(1, f32)
+    format = factor.matrix.format
+    sharing = format.block_length if factor.transposed else format.block_rows
+    if sharing == MAX_EXTENT or (is_aligned and sharing % layout.shape[axis] == 0):
+        return factor.scale(first, k)
+    mine = first + layout.origin(lane())[axis]
+    scale = cache(lambda offset: factor.scale(mine + offset, k))
+    return vector([scale(layout.offset(slot)[axis]) for slot in range(layout.slot_count)])

@@ -1,0 +1,152 @@
+"""The shapes that the general kernel can take, and the type it multiplies in."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from anygemm.backends.gpu import scaling
+from anygemm.backends.gpu.chip import Gpu
+from anygemm.backends.gpu.shared_tile import tile_bytes
+from anygemm.formats import dtypes
+from anygemm.lang import (
+    ROWS,
+    Digit,
+    LaneLayout,
+    MatrixInstruction,
+    Type,
+    Value,
+    bf16,
+    f16,
+    f32,
+    f64,
+    fma,
+    i8,
+    i32,
+    u32,
+)
+from anygemm.operand import DenseKind, Kind, PackedKind
+from anygemm.parts.decoding import half_type, plain_decoding
+from anygemm.parts.product import CAREFUL, Decodings
+from anygemm.problem import ProblemKind
+
+SHAPES = ((128, 128), (128, 64), (64, 64), (32, 64))
+
+
+class Tiling(NamedTuple):
+    type: Type
+    """Of the operands in shared memory."""
+    shape: tuple[int, int]
+    waves: tuple[int, int]
+    depth: int
+    """Of a step along K."""
+    unroll: int
+    buffers: int
+    lane_side: int = 0
+    """If not 0, there is no matrix instruction, and each lane multiplies squares this large."""
+    scale_every: int = 0
+
+    def instruction(self, gpu: Gpu, a_axis: int, b_axis: int) -> MatrixInstruction:
+        found = None if self.lane_side else gpu.matrix_instruction(self.type)
+        return found or _lane_product(
+            self.type, gpu.target.wave_size, self.lane_side, a_axis, b_axis
+        )
+
+
+def operand_type(gpu: Gpu, kind: ProblemKind) -> tuple[Type, Decodings]:
+    """The narrowest that holds both exactly and that the chip has an instruction for."""
+    if kind.sums == dtypes.float64:
+        return f64, CAREFUL
+    if kind.sums == dtypes.int32:
+        return i8 if gpu.matrix_instruction(i8) else i32, CAREFUL
+    halves = [type for type in (bf16, f16) if gpu.matrix_instruction(type)]
+    type = (
+        None if kind.is_complex else half_type(kind.a, kind.b, _step(gpu, halves), halves)
+    ) or f32
+    a, b = (plain_decoding(x, type, gpu.keeps_subnormals) for x in (kind.a, kind.b))
+    return type, (a, b)
+
+
+def tilings(gpu: Gpu, kind: ProblemKind) -> Iterator[Tiling]:
+    """Those that fit the chip, largest first."""
+    type, decodings = operand_type(gpu, kind)
+    mma, operands = gpu.matrix_instruction(type), (kind.a, kind.b)
+    plain_depth = {1: 64, 2: 32, 4: 16, 8: 16}[type.size]
+    depth = max(plain_depth, *(_least_extents(x)[1] for x in operands))
+    interval = scaling.interval(kind, decodings)
+    scale_every = math.gcd(interval, 32) if interval else 0
+    # The other operands take too many registers on their way to shared memory.
+    is_lean = all(map(_is_lean, operands)) and not kind.is_complex
+    is_lean = is_lean and not interval and (depth == plain_depth or type.size == 2)
+    is_lean = is_lean and (mma is not None or type.size <= 4)
+    for shape in SHAPES[0 if is_lean else 2 :]:
+        waves = (2, 4) if shape == SHAPES[0] and gpu.target.wave_size == 32 else (2, 2)
+        if any(side < _least_extents(x)[0] for side, x in zip(shape, operands, strict=True)):
+            continue
+        size = sum(
+            tile_bytes(type, (side, depth), _axis(x))
+            for side, x in zip(shape, operands, strict=True)
+        )
+        unroll = max(plain_depth if mma or type.size <= 4 else 4, scale_every)
+        buffers = min(gpu.shared_limit // size, 2)
+        if buffers:
+            yield Tiling(type, shape, waves, depth, unroll, buffers, 0 if mma else 4, scale_every)
+
+
+def careful_tiling(gpu: Gpu, kind: ProblemKind) -> Tiling:
+    """Small in code and registers, since it rides along in every kernel that has scales."""
+    (rows, a_depth), (columns, b_depth) = _least_extents(kind.a), _least_extents(kind.b)
+    shape = max(rows, gpu.target.wave_size // 2), max(columns, 32)
+    return Tiling(f64, shape, (2, 2), max(a_depth, b_depth, 16), 2, 1, lane_side=2)
+
+
+def _step(gpu: Gpu, types: list[Type]) -> int:
+    instructions = filter(None, map(gpu.matrix_instruction, types))
+    return max((mma.shape[2] for mma in instructions), default=1)
+
+
+def _is_lean(kind: Kind) -> bool:
+    return isinstance(kind, PackedKind) or kind.aligned or kind.dtype.itemsize >= 4
+
+
+def _axis(kind: Kind) -> int:
+    return kind.axis if isinstance(kind, DenseKind) else int(not kind.transposed)
+
+
+def _least_extents(kind: Kind) -> tuple[int, int]:
+    """Rows and depth: a stored tile is taken whole."""
+    if isinstance(kind, DenseKind):
+        return 1, 1
+    return (kind.layout.span, 1) if kind.transposed else (1, kind.layout.span)
+
+
+def _lane_product(
+    type: Type, wave_size: int, side: int, a_axis: int, b_axis: int
+) -> MatrixInstruction:
+    """Plain multiply-adds, dressed as a matrix instruction."""
+    depth, down, across = 16 // type.size, wave_size // 8, 8
+
+    def steps(lanes: int, axis: int) -> tuple[int, int]:
+        """Of a lane and of a slot, such that loads are whole vectors and in different banks."""
+        return (side, 1) if axis == ROWS else (1, lanes)
+
+    (a_lane, a_slot), (b_lane, b_slot) = steps(down, a_axis), steps(across, b_axis)
+    along_k = Digit(depth, columns=1)
+    a = LaneLayout((Digit(across), Digit(down, a_lane)), (along_k, Digit(side, a_slot)))
+    b = LaneLayout((Digit(across, b_lane), Digit(down)), (along_k, Digit(side, b_slot)))
+    c = LaneLayout(
+        (Digit(across, columns=b_lane), Digit(down, a_lane)),
+        (Digit(side, columns=b_slot), Digit(side, a_slot)),
+    )
+
+    def apply(left: Value, right: Value, sums: Value) -> Value:
+        wrapping = u32 if type == i32 else type
+        left, right, sums = (x.view(wrapping) for x in (left, right, sums))
+        for k in range(depth):
+            rows = left[[slot // side * depth + k for slot in range(side * side)]]
+            columns = right[[slot % side * depth + k for slot in range(side * side)]]
+            sums = fma(rows, columns, sums)
+        return sums.view(type)
+
+    return MatrixInstruction("fma", type, type, a, b, c, apply)

@@ -1,0 +1,1 @@
+"""NVIDIA GPUs from Ampere on: instructions, schedules and the driver."""

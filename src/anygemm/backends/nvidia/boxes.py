@@ -1,0 +1,176 @@
+"""Operands that tensor copies bring in: the maps that the host makes, and the kernel's side."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from anygemm.arrays import VECTOR_BYTES
+from anygemm.backends.nvidia import hopper
+from anygemm.backends.nvidia.hopper import SWIZZLE_BYTES, SharedOperand, TensorMap
+from anygemm.backends.nvidia.weights import streamed_scale_bytes
+from anygemm.lang import COLUMNS, Index, Pointer, Value, argument, ceil_div, i32, round_up
+from anygemm.layout import PANEL
+from anygemm.operand import Arguments, Dense, DenseKind, Operand, Packed, PackedKind
+
+MAX_BATCH_RANK = 2
+SPAN = 64
+
+
+def has_aligned_lines(x: Dense) -> bool:
+    """As copies need. A line may end anywhere."""
+    axis = x.kind.axis
+    steps = (*x.strides[:-2], x.strides[-1 - axis])
+    repeats_a_line = steps[-1] == 0 and x.shape[-1 - axis] > 1
+    fits = all(0 <= step < 1 << 40 and step % VECTOR_BYTES == 0 for step in (x.offset, *steps))
+    return x.aligned and x.kind.contiguous and fits and not repeats_a_line
+
+
+def dense_map(name: str, x: Dense, lines: int) -> Arguments:
+    """A box is `lines` swizzled lines."""
+    axis, size = x.kind.axis, x.dtype.itemsize
+    extents = x.shape[axis - 2], x.shape[-1 - axis]
+    box = SWIZZLE_BYTES // size, lines
+    return _map(name, x, x.offset, size, extents, (x.strides[-1 - axis],), box, swizzled=True)
+
+
+def batch_places(name: str, batch: Sequence[Value]) -> list[Value]:
+    """An axis that is broadcast has one entry in the map."""
+    return [digit * argument(f"{name}_steps{i}", i32) for i, digit in enumerate(batch)][::-1]
+
+
+class DenseBoxes(NamedTuple):
+    """One stage of a dense operand: `rows` by `lines` swizzled lines' worth of K."""
+
+    name: str
+    kind: DenseKind
+    rows: int
+    lines: int
+    sharers: int = 1
+    """Blocks that each fetch a part for all."""
+
+    @property
+    def along_k(self) -> bool:
+        return self.kind.axis == COLUMNS
+
+    @property
+    def box_rows(self) -> int:
+        return self.rows // self.sharers if self.along_k else SPAN
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.lines * SWIZZLE_BYTES
+
+    copied_bytes = size
+
+    def maps(self, x: Operand) -> Arguments:
+        assert isinstance(x, Dense)
+        return dense_map(f"{self.name}_map", x, self.box_rows)
+
+    def prefetch_maps(self) -> None:
+        hopper.prefetch_map(hopper.tensor_map(f"{self.name}_map"))
+
+    def load(
+        self,
+        stage: Pointer,
+        row: Value,
+        k: Value,
+        batch: list[Value],
+        done: Pointer,
+        rank: Index = 0,
+    ) -> None:
+        name, line_length = f"{self.name}_map", SWIZZLE_BYTES // self.kind.dtype.itemsize
+        for line in range(self.lines):
+            for first in range(0, self.rows, self.box_rows * self.sharers):
+                i = first + rank * self.box_rows
+                at = [k + line * line_length, row + i][:: 1 if self.along_k else -1]
+                target = stage.advance((line * self.rows + i) * SWIZZLE_BYTES)
+                places = at + batch_places(name, batch)
+                hopper.load_box(target, hopper.tensor_map(name), places, done, self.sharers > 1)
+
+    def operands(self, stage: Pointer, row: Index) -> list[SharedOperand]:
+        """For each 32 bytes of K."""
+        first = SharedOperand.at(stage.advance(row * SWIZZLE_BYTES), self.along_k)
+        step = 32 if self.along_k else 16 * SWIZZLE_BYTES
+        lines = range(0, self.size, self.rows * SWIZZLE_BYTES)
+        return [first.advance(line + i * step) for line in lines for i in range(4)]
+
+
+class PackedBoxes(NamedTuple):
+    """One stage of quantized weights: stored tiles, panel by panel, then their scales."""
+
+    name: str
+    kind: PackedKind
+    rows: int
+    lines: int
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """Panels and tiles."""
+        rows, columns = (self.rows, self.lines * SPAN)[:: -1 if self.kind.transposed else 1]
+        return rows // PANEL, columns // SPAN
+
+    @property
+    def parts(self) -> dict[str, int]:
+        """The bytes of a tile's codes and of its scales, by their maps' names."""
+        layout = self.kind.layout
+        sizes = {"codes": layout.tile_bytes, "scales": streamed_scale_bytes(layout)}
+        return {f"{self.name}_{part}_map": size for part, size in sizes.items() if size}
+
+    @property
+    def copied_bytes(self) -> int:
+        return self.grid[0] * self.grid[1] * sum(self.parts.values())
+
+    @property
+    def size(self) -> int:
+        return round_up(self.copied_bytes, 128)
+
+    def maps(self, x: Operand) -> Arguments:
+        assert isinstance(x, Packed)
+        geometry, (rows, columns) = x.geometry, x.stored.shape[-2:]
+        starts = (0, geometry.panel), (geometry.scales_at, geometry.scale_panel)
+        found: Arguments = {}
+        for (name, size), (offset, panel) in zip(self.parts.items(), starts, strict=False):
+            extents = size // 8, ceil_div(columns, SPAN), ceil_div(rows, PANEL)
+            box = size // 8, *self.grid[::-1]
+            found |= _map(
+                name, x, x.offset + offset, 8, extents, (size, panel), box, swizzled=False
+            )
+        return found
+
+    def prefetch_maps(self) -> None:
+        for name in self.parts:
+            hopper.prefetch_map(hopper.tensor_map(name))
+
+    def load(self, stage: Pointer, row: Value, k: Value, batch: list[Value], done: Pointer) -> None:
+        top, left = (k, row) if self.kind.transposed else (row, k)
+        for name, target in zip(self.parts, self.tile(stage, 0, 0), strict=False):
+            places = [0, left // SPAN, top // PANEL, *batch_places(name, batch)]
+            hopper.load_box(target, hopper.tensor_map(name), places, done)
+
+    def tile(self, stage: Pointer, panel: Index, tile: Index) -> tuple[Pointer, Pointer]:
+        """Its codes and its scales."""
+        layout, number = self.kind.layout, panel * self.grid[1] + tile
+        scales = stage.advance(self.grid[0] * self.grid[1] * layout.tile_bytes)
+        return stage.advance(number * layout.tile_bytes), scales.advance(
+            number * streamed_scale_bytes(layout)
+        )
+
+
+def _map(
+    name: str,
+    x: Operand,
+    offset: int,
+    element_bytes: int,
+    extents: tuple[int, ...],
+    strides: tuple[int, ...],
+    box: tuple[int, ...],
+    swizzled: bool,
+) -> Arguments:
+    steps = x.strides[:-2]
+    extents += tuple(n if step else 1 for n, step in zip(x.batch, steps, strict=True))[::-1]
+    strides = tuple(stride or VECTOR_BYTES for stride in strides + steps[::-1])
+    map = TensorMap(
+        x.slot, offset, element_bytes, extents, strides, box + (1,) * len(steps), swizzled
+    )
+    return {name: map} | {f"{name}_steps{i}": int(step != 0) for i, step in enumerate(steps)}

@@ -1,0 +1,265 @@
+"""Few rows times quantized weights, on `mma.sync`.
+
+The weights are the instruction's A operand, so 8 rows of activations fill it. A block owns a
+few panels of weights and its warps split K. Each warp runs its own pipeline of copies into
+shared memory, so they meet only once, to add up their sums.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+from operator import add
+from typing import NamedTuple
+
+from anygemm.backends.gpu import scaling
+from anygemm.backends.gpu.chip import Gpu
+from anygemm.backends.gpu.finish import VECTOR, Team, finish
+from anygemm.backends.gpu.shared_tile import SharedTile, tile_bytes
+from anygemm.backends.gpu.tiled import ordinary_scales
+from anygemm.backends.nvidia import instructions as ptx
+from anygemm.backends.nvidia.weights import STEP, WeightTile, streamed_scale_bytes, unapplied_shift
+from anygemm.lang import (
+    COLUMNS,
+    Digit,
+    Index,
+    Kernel,
+    LaneLayout,
+    Pointer,
+    Type,
+    Value,
+    Variable,
+    barrier,
+    block,
+    ceil_div,
+    clamp,
+    f32,
+    fma,
+    lane,
+    loop,
+    minimum,
+    shared,
+    shared_scope,
+    thread,
+    u8,
+    wave,
+    when,
+    where,
+)
+from anygemm.layout import HEADER_BYTES, PANEL, Layout
+from anygemm.operand import DenseKind
+from anygemm.parts.dense import DenseMatrix
+from anygemm.parts.factors import PackedFactor
+from anygemm.parts.packed import header
+from anygemm.parts.product import CAREFUL, Decodings, Product, Tile
+from anygemm.problem import ProblemKind
+
+SPAN = 64
+_TWO_STEPS = LaneLayout((Digit(8, rows=1), Digit(4, columns=8)), ())
+"""The rows that lanes name, for `load_matrices` to give the B fragments of two steps."""
+
+
+class Shape(NamedTuple):
+    rows: int
+    """Of activations."""
+    panels: int
+    warps: int
+    tiles: int
+    """Along K, in one stage."""
+    stages: int
+    prefetch: int = 0
+    """Tiles of each panel that go to L2 while the kernel before this one drains."""
+
+    def stage_bytes(self, layout: Layout) -> tuple[int, int, int]:
+        """Codes, scales and activations."""
+        count = self.panels * self.tiles
+        activations = self.rows * (self.tiles * SPAN * 2 + 16)
+        return count * layout.tile_bytes, count * streamed_scale_bytes(layout), activations
+
+    def shared_bytes(self, layout: Layout) -> int:
+        return self.warps * self.stages * sum(self.stage_bytes(layout))
+
+
+class _Stage(NamedTuple):
+    codes: Pointer
+    scales: Pointer
+    activations: SharedTile
+
+
+def few_rows(
+    gpu: Gpu, kind: ProblemKind, x_kind: DenseKind, decodings: Decodings, shape: Shape
+) -> Kernel:
+    assert decodings[1] is not None
+    type, columns = decodings[1].type, shape.panels * PANEL
+    threads = 32 * shape.warps
+    with Kernel("few_rows", gpu.target, threads, blocks_per_core=max(512 // threads, 1)) as kernel:
+        ptx.let_next_kernel_start()
+        if shape.prefetch and kind.sizes is None and kind.alpha is None:
+            _prefetch(Product(kind, CAREFUL).tile(block(), shape.rows, columns), shape)
+        ptx.wait_for_earlier_kernels()
+        product = Product(kind, decodings)
+        with ordinary_scales(gpu, product):
+            tile = product.tile(block(), shape.rows, columns)
+            x = DenseMatrix.declare("x", x_kind, (tile.stop_row, product.k), tile.batch)
+            with when(tile.row < tile.stop_row):
+                with shared_scope():
+                    sums = _stream(tile, x, type, shape, scaling.interval(kind, decodings))
+                _sum_over_warps(tile, sums, shape, unapplied_shift(decodings[1]))
+    return kernel
+
+
+def _stream(
+    tile: Tile, x: DenseMatrix, type: Type, shape: Shape, interval: int | None
+) -> list[list[Variable]]:
+    weights = tile.b
+    assert isinstance(weights, PackedFactor)
+    sizes, depth = shape.stage_bytes(weights.matrix.layout), shape.tiles * SPAN
+    memory = shared(u8, shape.warps * shape.stages * sum(sizes))
+    mine = memory.advance(wave() * (shape.stages * sum(sizes)))
+
+    def stage(number: Index) -> _Stage:
+        start = mine.advance(number * sum(sizes))
+        activations = SharedTile(
+            start.advance(sum(sizes[:2])).cast(type), (shape.rows, depth), COLUMNS
+        )
+        return _Stage(start, start.advance(sizes[0]), activations)
+
+    sums = [[Variable(0, f32.x(4)) for _ in range(0, shape.rows, 8)] for _ in range(shape.panels)]
+    first, stride = tile.k_start + wave() * depth, shape.warps * depth
+    for ahead in range(shape.stages - 1):
+        _copy(tile, x, shape, first + ahead * stride, stage(ahead))
+    reading, filling = Variable(0), Variable(shape.stages - 1)
+    with loop(first, tile.k_stop, stride) as k:
+        ptx.wait_for_copies(shape.stages - 2)
+        _copy(tile, x, shape, k + (shape.stages - 1) * stride, stage(filling.value))
+        _multiply(tile, type, shape, interval, k, stage(reading.value), sums)
+        filling.value = reading.value
+        reading.value = where(reading.value == shape.stages - 1, 0, reading.value + 1)
+    ptx.wait_for_copies(0)
+    return sums
+
+
+def _copy(tile: Tile, x: DenseMatrix, shape: Shape, k: Value, stage: _Stage) -> None:
+    """One stage. What lies past the end of K comes as zeros."""
+    assert isinstance(tile.b, PackedFactor)
+    matrix, layout = tile.b.matrix, tile.b.matrix.layout
+    with when(k < tile.k_stop):
+        tiles_left = ceil_div(tile.k_stop - k, SPAN)
+        for panel, row in enumerate(_panel_rows(tile, shape)):
+            size = layout.tile_bytes
+            target, source = stage.codes.advance(panel * shape.tiles * size), matrix.tile(row, k)
+            for first in range(0, shape.tiles * size, 32 * 16):
+                at = first + lane() * 16
+                with when(at < shape.tiles * size):
+                    valid = 16 if first + 32 * 16 <= size else where(at < tiles_left * size, 16, 0)
+                    ptx.copy_async(target.advance(at), source.advance(at), valid)
+
+        if size := streamed_scale_bytes(layout):
+            pieces = shape.tiles * size // 16
+            for first in range(0, shape.panels * pieces, 32):
+                panel_number, at = (first + lane()) // pieces, (first + lane()) % pieces * 16
+                row = minimum(tile.column + panel_number * PANEL, _last_panel(tile))
+                source = matrix.scale_pointer(row // PANEL * PANEL, 0).advance(
+                    k // SPAN * size + at
+                )
+                with when(panel_number < shape.panels):
+                    valid = where(at < tiles_left * size, 16, 0)
+                    ptx.copy_async(stage.scales.advance((first + lane()) * 16), source, valid)
+
+        pieces = shape.tiles * SPAN // 8
+        for first in range(0, shape.rows * pieces, 32):
+            row, at = first // pieces + lane() // pieces, first % pieces + lane() % pieces * 8
+            with when(row < minimum(tile.stop_row - tile.row, shape.rows)):
+                valid = clamp((x.shape[1] - k - at) * 2, 0, 16)
+                ptx.copy_async(
+                    stage.activations.at(row, at), x.at(tile.row + row, k + at), valid, keep=True
+                )
+    ptx.commit_copies()
+
+
+def _multiply(
+    tile: Tile,
+    type: Type,
+    shape: Shape,
+    interval: int | None,
+    first_k: Value,
+    stage: _Stage,
+    sums: list[list[Variable]],
+) -> None:
+    assert isinstance(tile.b, PackedFactor)
+    mma, layout = ptx.mma(type), tile.b.matrix.layout
+    steps_per_scale = math.gcd(interval or SPAN, SPAN) // STEP
+    row, column = _TWO_STEPS.origin(lane())
+    last_row = minimum(tile.stop_row - tile.row, shape.rows) - 1
+    for t in range(shape.tiles):
+        k = first_k + t * SPAN
+        places = [
+            [
+                stage.activations.at(minimum(first + row, last_row), t * SPAN + at + column)
+                for at in (0, 32)
+            ]
+            for first in range(0, shape.rows, 8)
+        ]
+        x = [
+            [half for p in line for half in ptx.load_matrices(p, 4).view(type).split(4)]
+            for line in places
+        ]
+        for panel, n in enumerate(_panel_rows(tile, shape)):
+            held = panel * shape.tiles + t
+            codes = stage.codes.advance(held * layout.tile_bytes)
+            scales = stage.scales.advance(held * streamed_scale_bytes(layout))
+            weights = WeightTile(tile.b, codes, scales, n, k)
+            for first in range(0, SPAN // STEP, steps_per_scale):
+                partials = (
+                    [Variable(0, total.type) for total in sums[panel]] if interval else sums[panel]
+                )
+                for step in range(first, first + steps_per_scale):
+                    fragment = weights.fragment(step)
+                    for partial, line in zip(partials, x, strict=True):
+                        partial.value = mma(fragment, line[step], partial.value)
+                for i, total in enumerate(sums[panel] if interval else ()):
+                    at = tile.row + 8 * i, k + first * STEP
+                    factor = scaling.slot_scales(tile.a, mma.c, COLUMNS, *at, is_aligned=False)
+                    if tile.b.scales_sums:
+                        factor *= weights.row_scales(first)
+                    total.value = fma(partials[i].value, factor, total.value)
+
+
+def _sum_over_warps(tile: Tile, sums: list[list[Variable]], shape: Shape, shift: int) -> None:
+    output = tile.output(shift)
+    extents = 8 * len(sums[0]), shape.panels * PANEL
+    parts = SharedTile.allocate(f32, extents, output.axis, copies=shape.warps)
+    barrier()
+    for panel, line in enumerate(sums):
+        for i, total in enumerate(line):
+            parts.copy(wave()).store(ptx.SUMS.transposed(), 8 * i, panel * PANEL, total.value)
+    barrier()
+
+    def total_at(place: Pointer) -> Value:
+        size = tile_bytes(f32, extents, output.axis)
+        return reduce(add, (place.advance(warp * size).load(VECTOR) for warp in range(shape.warps)))
+
+    finish(output, parts, (tile.row, tile.column), Team(32 * shape.warps, thread()), total_at)
+
+
+def _prefetch(tile: Tile, shape: Shape) -> None:
+    assert isinstance(tile.b, PackedFactor)
+    matrix, layout = tile.b.matrix, tile.b.matrix.layout
+    row = tile.column + thread() * PANEL
+    with when((thread() < shape.panels) & (row < matrix.shape[0])):
+        tiles = minimum(ceil_div(matrix.shape[1], SPAN), shape.prefetch)
+        ptx.prefetch(header("b"), HEADER_BYTES)
+        ptx.prefetch(matrix.tile(row, 0), tiles * layout.tile_bytes)
+        if streamed_scale_bytes(layout):
+            ptx.prefetch(matrix.scale_pointer(row, 0), tiles * streamed_scale_bytes(layout))
+
+
+def _last_panel(tile: Tile) -> Value:
+    return (tile.b.shape[0] - 1) // PANEL * PANEL
+
+
+def _panel_rows(tile: Tile, shape: Shape) -> list[Value]:
+    """Past the last panel, it is read again."""
+    return [
+        minimum(tile.column + panel * PANEL, _last_panel(tile)) for panel in range(shape.panels)
+    ]

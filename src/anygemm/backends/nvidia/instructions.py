@@ -1,0 +1,127 @@
+"""The instructions of Ampere and newer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from anygemm.lang import (
+    Digit,
+    Index,
+    LaneLayout,
+    MatrixInstruction,
+    Pointer,
+    Type,
+    Value,
+    bf16,
+    current,
+    f16,
+    f32,
+    f64,
+    global_address,
+    i8,
+    i32,
+    shared_address,
+    u32,
+)
+from anygemm.lang.instructions import Assembly, Instruction
+
+PTX_TYPES = {bf16: "bf16", f16: "f16", f32: "f32", f64: "f64", i8: "s8", i32: "s32"}
+
+_QUADS = (Digit(4, columns=2), Digit(8, rows=1))
+SUMS = LaneLayout(_QUADS, (Digit(2, columns=1), Digit(2, rows=8)))
+
+
+def ptx(
+    name: str,
+    text: str,
+    results: Sequence[Type] = (),
+    operands: Sequence[Type] = (),
+    *,
+    needs: str = "sm_80",
+    in_place: bool = False,
+    settings: tuple[Any, ...] = (),
+) -> Instruction:
+    spelling = Assembly(text, in_place)
+    return Instruction(name, tuple(results), tuple(operands), spelling, needs, settings=settings)
+
+
+def operand_layouts(type: Type) -> tuple[LaneLayout, LaneLayout]:
+    """16 and 8 rows of 32 bytes. A lane holds words, 16 bytes and 8 rows apart."""
+    word = 4 // type.size
+    lanes = (Digit(4, columns=word), Digit(8, rows=1))
+    within, far = Digit(word, columns=1), Digit(2, columns=4 * word)
+    return LaneLayout(lanes, (within, Digit(2, rows=8), far)), LaneLayout(lanes, (within, far))
+
+
+@cache
+def mma(type: Type, wide_doubles: bool = False) -> MatrixInstruction:
+    """`mma.sync`. Hopper reaches its float64 rate only with the wide form."""
+    if type != f64:
+        (a, b), c = operand_layouts(type), SUMS
+    else:
+        lanes = (Digit(4, columns=1), Digit(8, rows=1))
+        b = LaneLayout(lanes, (Digit(1 + wide_doubles, columns=4),))
+        a = LaneLayout(lanes, (Digit(1 + wide_doubles, rows=8), *b.slots))
+        c = SUMS if wide_doubles else LaneLayout(_QUADS, SUMS.slots[:1])
+    total = {f64: f64, i8: i32}.get(type, f32)
+    name = f"mma.sync.aligned.m{c.shape[0]}n8k{a.shape[1]}"
+    types = ".".join(PTX_TYPES[t] for t in (total, type, type, total))
+    fragments = [type.x(a.slot_count), type.x(b.slot_count), total.x(c.slot_count)]
+    text = f"{name}.row.col.{types} {{%0}}, {{%1}}, {{%2}}, {{%3}};"
+    needs = "sm_90" if wide_doubles else "sm_80"
+    instruction = ptx("mma", text, fragments[2:], fragments, needs=needs, settings=(a, b, c))
+    return MatrixInstruction(name.replace(".aligned", ""), type, total, a, b, c, instruction)
+
+
+def load_matrices(row: Pointer, count: int, transposed: bool = False) -> Value:
+    """Lanes 8i to 8i + 7 name the 16-byte rows of matrix i. Each lane gets a word of each."""
+    text = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16 {{%0}}, [%1];"
+    return ptx("ldmatrix", text, [u32.x(count)], [shared_address], settings=(transposed,))(row)
+
+
+def transpose_matrix(pair: Value) -> Value:
+    """Of 8 x 8 16-bit values, held as `load_matrices` gives them."""
+    text = "movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;"
+    return ptx("movmatrix", text, [pair.type], [pair.type])(pair)
+
+
+def copy_async(target: Pointer, source: Pointer, valid_bytes: Index, keep: bool = False) -> None:
+    """16 bytes; those past `valid_bytes` are zeros, and are not read. `keep` caches them in L1."""
+    text = f"cp.async.{'ca' if keep else 'cg'}.shared.global [%0], [%1], 16, %2;"
+    ptx("cp.async", text, [], [shared_address, global_address, i32]).issue(
+        target, source, valid_bytes
+    )
+
+
+def commit_copies() -> None:
+    ptx("cp.async.commit_group", "cp.async.commit_group;").issue()
+
+
+def wait_for_copies(pending: int) -> None:
+    """Until at most that many of this warp's groups are still on their way."""
+    ptx("cp.async.wait_group", f"cp.async.wait_group {pending};", settings=(pending,)).issue()
+    sync_warp()
+
+
+def sync_warp() -> None:
+    ptx("bar.warp.sync", "bar.warp.sync -1;").issue()
+
+
+def prefetch(start: Pointer, size: Index) -> None:
+    """Into L2, where the chip can. Being coherent, it may come before `wait_for_earlier_kernels`."""
+    if "sm_90" in current().target.features:
+        text = "cp.async.bulk.prefetch.L2.global [%0], %1;"
+        ptx("prefetch", text, [], [global_address, i32], needs="sm_90").issue(start, size)
+
+
+def let_next_kernel_start() -> None:
+    """It still waits for this one to end before it touches memory."""
+    if "sm_90" in current().target.features:
+        ptx("griddepcontrol", "griddepcontrol.launch_dependents;", needs="sm_90").issue()
+
+
+def wait_for_earlier_kernels() -> None:
+    if "sm_90" in current().target.features:
+        ptx("griddepcontrol", "griddepcontrol.wait;", needs="sm_90").issue()

@@ -1,0 +1,180 @@
+"""Decodes a warp's tile of quantized weights, from shared memory into A fragments.
+
+A code whose fields are put where a 16-bit float has its own reads as its value over a fixed
+power of two. One multiplication, by the scale times that power, then makes a pair exact.
+"""
+
+from __future__ import annotations
+
+from functools import reduce
+from operator import or_
+
+from anygemm.backends.nvidia.instructions import load_matrices, transpose_matrix
+from anygemm.formats import NumberType, e8m0
+from anygemm.lang import (
+    Index,
+    Pointer,
+    Type,
+    Value,
+    as_value,
+    bf16,
+    f16,
+    f32,
+    lane,
+    u8,
+    u32,
+    vector,
+)
+from anygemm.lang.math import power_of_two
+from anygemm.layout import PANEL, Layout
+from anygemm.operand import PackedKind
+from anygemm.parts.decoding import Decoding, can_fold, placing_error
+from anygemm.parts.factors import PackedFactor
+from anygemm.parts.numbers import decode_finite, decode_ordinary_scale
+
+STEP = 16
+"""Of K, in one fragment."""
+Moves = dict[int, int]
+"""For each bit of a result, the bit of a word that it comes from."""
+
+
+def decoding(kind: PackedKind, type: Type, may_fold: bool = True) -> Decoding:
+    format = kind.layout.format
+    error = placing_error(format.element, type) or 0
+    # The scale times the correction, and the values themselves, must stay finite.
+    top = min(type.bias - error, type.bias - 2 - format.element.emax, 24)
+    return Decoding(
+        format, type, may_fold and can_fold(format, type), top, -24 if type == f16 else -126
+    )
+
+
+def streamed_scale_bytes(layout: Layout) -> int:
+    """Of a tile, if its scales travel with it. Others are looked up in global memory."""
+    format = layout.format
+    is_short = isinstance(format.scale, NumberType) and format.block_length in (16, 32, 64)
+    return PANEL * layout.blocks_per_tile if is_short and format.block_rows == 1 else 0
+
+
+def unapplied_shift(decoding: Decoding) -> int:
+    """Unfolded float16 elements keep their error, since no product of them can underflow."""
+    keeps_error = decoding.type == f16 and not decoding.folds
+    return (placing_error(decoding.format.element, f16) or 0) if keeps_error else 0
+
+
+class WeightTile:
+    """At a stored row and column."""
+
+    def __init__(
+        self, factor: PackedFactor, codes: Pointer, scales: Pointer, row: Index, column: Index
+    ) -> None:
+        assert factor.decoding is not None
+        self._factor, self._decoding = factor, factor.decoding
+        self._layout = layout = factor.matrix.layout
+        self._element, self._type = layout.format.element, factor.decoding.type
+        self._error = placing_error(self._element, self._type)
+        self._row, self._column = row + lane() // 4, column
+        self._words = _load_words(codes, 2 * layout.words)
+        self._scale_bytes = None
+        if streamed_scale_bytes(layout):
+            count = 2 * layout.blocks_per_tile
+            self._scale_bytes = (scales.cast(u8) + lane() // 4 * count).load(count)
+        self._factors = [self._folded_scales(half) for half in range(2) if self._decoding.folds]
+
+    def fragment(self, step: int) -> Value:
+        """Columns 16 * step and up."""
+        return vector([self._pair(half, 2 * step + p) for p in range(2) for half in range(2)])
+
+    def transposed_fragment(self, step: int) -> Value:
+        """The same 16 x 16 values, with those columns as its rows."""
+        pairs = (self._pair(half, 2 * step + p) for half in range(2) for p in range(2))
+        return vector([transpose_matrix(pair) for pair in pairs])
+
+    def row_scales(self, step: int) -> Value:
+        """For each slot of a 16 x 8 fragment of sums, in float32."""
+        group = self._group_of(4 * step)
+        codes = vector([self._scale_codes(half)[group] for half in range(2)])
+        return decode_ordinary_scale(codes, self._layout.format.scale)[[0, 0, 1, 1]]
+
+    def _pair(self, half: int, pair: int) -> Value:
+        layout, element, type = self._layout, self._element, self._type
+        words = self._words[half * layout.words :]
+        if self._error is None:
+            codes = self._factor.matrix.codes(vector(words[: layout.words]))
+            raw = decode_finite(codes[2 * pair : 2 * pair + 2], element).to(type)
+        else:
+            lowest = type.mantissa_bits - element.mantissa_bits
+            places = [*range(lowest, lowest + element.magnitude_bits), 15]
+            moves: dict[int, Moves] = {}
+            for side in range(2):
+                for bit, place in enumerate(places):
+                    word, old = divmod(layout.bit(2 * pair + side, bit), 32)
+                    moves.setdefault(word, {})[16 * side + place] = old
+            raw = reduce(or_, (_gather(words[word], some) for word, some in moves.items())).view(
+                type
+            )
+        if self._decoding.folds:
+            factors = self._factors[half]
+            return raw * vector([factors[self._group_of(2 * pair + side)] for side in range(2)])
+        return raw * 2.0**self._error if self._error and type == bf16 else raw
+
+    def _group_of(self, slot: int) -> int:
+        return next(i for i, slots in enumerate(self._layout.scale_groups) if slot in slots)
+
+    def _scale_codes(self, half: int) -> Value:
+        if self._scale_bytes is None:
+            return self._factor.matrix.load_scales(self._row + 8 * half, self._column, lane() % 4)
+        return self._scale_bytes.split(self._layout.blocks_per_tile)[half].to(u32)
+
+    def _folded_scales(self, half: int) -> list[Value]:
+        """Each scale of a row, times the correction, over 2**shift."""
+        scale, type, count = self._layout.format.scale, self._type, self._layout.blocks_per_tile
+        exponent = (self._error or 0) - self._factor.shift
+        assert isinstance(scale, NumberType)
+        in_pairs = type == bf16 or (scale != e8m0 and placing_error(scale, type) is not None)
+        if self._scale_bytes is None or count == 1 or not in_pairs:
+            values = decode_ordinary_scale(self._scale_codes(half), scale)
+            # Two steps, since each half of the exponent fits a float32.
+            lower = as_value(exponent) >> 1
+            return list(
+                (values * power_of_two(lower, f32) * power_of_two(exponent - lower, f32)).to(type)
+            )
+        words = self._scale_bytes.view(u32)
+        places = range(half * count, (half + 1) * count)
+        pairs = (_scale_pair(words[i // 4] >> 8 * (i % 2), scale, type, exponent) for i in places)
+        return [pair[i % 4 // 2] for i, pair in zip(places, pairs, strict=True)]
+
+
+def _load_words(tile: Pointer, count: int) -> list[Value]:
+    words: list[Value] = []
+    for first in range(0, count, 4):
+        some = min(count - first, 4)
+        words.extend(load_matrices(tile.advance(first * 128 + lane() % (8 * some) * 16), some))
+    return words
+
+
+def _gather(word: Value, moves: Moves) -> Value:
+    """The cheaper of a shift and a mask for each distance, or one multiplication for all."""
+    masks: dict[int, int] = {}
+    for new, old in moves.items():
+        masks[new - old] = masks.get(new - old, 0) | 1 << new
+    down = max(0, -min(masks))
+    sources = [old - down for old in moves.values()]
+    copies = [bit + distance + down for bit in sources for distance in masks]
+    never_carries = min(sources) >= 0 and len(set(copies)) == len(copies)
+    if never_carries and 3 + (down > 0) < sum(1 + (distance != 0) for distance in masks):
+        multiplier = sum(1 << (distance + down) for distance in masks)
+        return (word >> down & sum(1 << bit for bit in sources)) * multiplier & sum(masks.values())
+    fields = ((word << d if d >= 0 else word >> -d) & mask for d, mask in masks.items())
+    return reduce(or_, fields)
+
+
+def _scale_pair(word: Value, scale: NumberType, type: Type, exponent: Index) -> Value:
+    """Bytes 0 and 2 of a word, each times 2**exponent."""
+    fields = (word & scale.magnitude_mask * 0x10001) << (type.mantissa_bits - scale.mantissa_bits)
+    if scale == e8m0:
+        return (fields + as_value(exponent).view(u32) * (0x10001 << type.mantissa_bits)).view(type)
+    assert isinstance(exponent, int)
+    pair, exponent = fields.view(type), exponent + type.bias - scale.bias
+    if exponent > type.bias:
+        pair, exponent = pair * 2.0**type.bias, exponent - type.bias
+    return pair * 2.0**exponent

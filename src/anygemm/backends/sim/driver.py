@@ -1,0 +1,72 @@
+"""A simulated GPU behind the same interface as a real one."""
+
+from __future__ import annotations
+
+import ctypes
+from functools import lru_cache
+from typing import Any
+
+from anygemm.backends.gpu.backend import GpuBackend
+from anygemm.backends.gpu.chip import Gpu
+from anygemm.backends.gpu.driver import Driver
+from anygemm.backends.nvidia import chip as nvidia_chips
+from anygemm.backends.nvidia.hopper import TensorMap
+from anygemm.backends.plan import Given, Launcher, Recipe, Step
+from anygemm.backends.sim import nvidia
+from anygemm.backends.sim.machine import simulate
+from anygemm.backends.sim.memory import GlobalMemory
+from anygemm.operand import Slot
+
+CHIPS: dict[str, Gpu] = {**nvidia_chips.KNOWN}
+MODELS = {**nvidia.MODELS}
+
+_traced = lru_cache(maxsize=32)(Recipe.trace)
+
+
+def open_gpu(which: str) -> GpuBackend:
+    if which not in CHIPS:
+        raise ValueError(f"device is sim:{which}, but the simulator knows {', '.join(CHIPS)}")
+    return GpuBackend(CHIPS[which], Simulator(which))
+
+
+class Simulator(Driver):
+    def __init__(self, which: str) -> None:
+        self.name, self._gpu = f"simulated {which}", CHIPS[which]
+        self._memory = GlobalMemory()
+
+    def launcher(self, step: Step) -> Launcher:
+        def launch(given: Given, stream: int) -> None:
+            kernel = _traced(step.recipe)
+            if kernel.shared_bytes > self._gpu.shared_limit:
+                raise ValueError(
+                    f"{kernel.name} takes {kernel.shared_bytes} bytes of shared memory, "
+                    f"and the chip has {self._gpu.shared_limit}"
+                )
+            arguments = {name: _bound(step.arguments[name], given) for name in kernel.arguments}
+            simulate(kernel, step.blocks, arguments, self._memory, MODELS, step.cluster)
+
+        return launch
+
+    def allocate(self, size: int) -> int:
+        return self._memory.allocate(size)
+
+    def free(self, pointer: int) -> None:
+        self._memory.free(pointer)
+
+    def upload(self, pointer: int, host: int, size: int, stream: int) -> None:
+        ctypes.memmove(self._memory.span(pointer, size).ctypes.data, host, size)
+
+    def download(self, host: int, pointer: int, size: int, stream: int) -> None:
+        ctypes.memmove(host, self._memory.span(pointer, size).ctypes.data, size)
+
+    def wait(self, stream: int) -> None:
+        """A launch has ended when it returns."""
+
+    def order(self, first: int, then: int) -> None:
+        """There is only one stream."""
+
+
+def _bound(value: Any, given: Given) -> Any:
+    if isinstance(value, TensorMap):
+        return value, given[value.slot.value]
+    return given[value.value] if isinstance(value, Slot) else value

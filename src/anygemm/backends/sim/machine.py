@@ -1,0 +1,336 @@
+"""Executes a kernel's trace. Each wave runs until it must wait, and then the next one does.
+
+Wave w of many blocks runs as one, under a mask, so that NumPy has long arrays to work on.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Generator, Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from anygemm.backends.sim.memory import Array, Fault, GlobalMemory, SharedMemory
+from anygemm.backends.sim.values import OPERATIONS, as_bytes, dtype_of
+from anygemm.lang import Kernel, LaneLayout, Type
+from anygemm.lang.trace import Op
+
+Waiting = Generator[Callable[[], bool], None, None]
+"""Yields a test for whatever it must wait for."""
+Model = Callable[..., Any]
+"""An instruction: takes the wave, the operation and the operands. Gives a value, or waits."""
+
+_SHARED_BYTES_AT_ONCE = 2 << 20
+_LANES_AT_ONCE = 1 << 16
+
+
+class SimulationError(RuntimeError):
+    """A kernel raced, hung, or touched memory that is not its own."""
+
+
+def simulate(
+    kernel: Kernel,
+    blocks: int,
+    arguments: Mapping[str, Any],
+    memory: GlobalMemory,
+    models: Mapping[str, Model],
+    cluster: int = 1,
+) -> None:
+    at_once = min(
+        _SHARED_BYTES_AT_ONCE // (kernel.shared_bytes + 1), _LANES_AT_ONCE // kernel.threads
+    )
+    at_once = max(at_once // cluster, 1) * cluster
+    with np.errstate(all="ignore"):
+        for first in range(0, blocks, at_once):
+            numbers = np.arange(first, min(first + at_once, blocks), dtype=np.int32)
+            Blocks(kernel, numbers, memory, models, cluster).run(arguments)
+
+
+class Blocks:
+    """Some blocks of a grid, and what their waves share."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        numbers: Array,
+        memory: GlobalMemory,
+        models: Mapping[str, Model],
+        cluster: int,
+    ) -> None:
+        self.kernel, self.numbers, self.cluster = kernel, numbers, cluster
+        self.memory, self.models = memory, models
+        self.wave_count = kernel.threads // kernel.target.wave_size
+        self.shared = SharedMemory(len(numbers), kernel.shared_bytes, self.wave_count)
+        self.running = set(range(self.wave_count))
+        self.meetings: dict[Any, list[Wave]] = {}
+        self.constants: dict[int, Array] = {}
+        self.state: dict[str, Any] = {}
+        """For the models."""
+
+    def run(self, arguments: Mapping[str, Any]) -> None:
+        waves = [Wave(self, number, arguments) for number in range(self.wave_count)]
+        queue: deque[tuple[Wave, Waiting, Callable[[], bool]]] = deque(
+            (wave, wave.execute(self.kernel.body), lambda: True) for wave in waves
+        )
+        stalled = 0
+        while queue:
+            wave, steps, is_ready = queue.popleft()
+            try:
+                if stalled > len(queue):
+                    raise Fault("every wave is waiting: they do not all reach the same barrier")
+                stalled += 1
+                while is_ready():
+                    stalled, is_ready = 0, next(steps)
+                queue.append((wave, steps, is_ready))
+            except StopIteration:
+                stalled = 0
+                self.running.remove(wave.number)
+            except Fault as fault:
+                file, line = wave.op.line
+                where = f"{file}:{line}, in wave {wave.number} of kernel {self.kernel.name}"
+                raise SimulationError(f"{fault}\n  at {where}") from None
+
+
+class Wave:
+    op: Op
+
+    def __init__(self, blocks: Blocks, number: int, arguments: Mapping[str, Any]) -> None:
+        self.blocks, self.number = blocks, number
+        self.shape = len(blocks.numbers), blocks.kernel.target.wave_size
+        self.mask: Array = np.ones((1, 1, 1), bool)
+        self.clock = np.zeros(blocks.wave_count, np.uint32)
+        self.clock[number] = 1
+        self.state: dict[str, Any] = {}
+        """For the models."""
+        self.values: list[Any] = [None] * blocks.kernel.registers
+        for name, (_, register, record_bytes) in blocks.kernel.arguments.items():
+            given = arguments[name]
+            value = given if record_bytes else np.full((1, 1, 1), given, dtype_of(register.type))
+            self.values[register.number] = value
+
+    def execute(self, body: list[Op]) -> Waiting:
+        values, constants = self.values, self.blocks.constants
+        for op in body:
+            self.op = op
+            if op.name == "constant":
+                number = op.results[0].number
+                if number not in constants:
+                    constants[number] = OPERATIONS["constant"](op)
+                values[number] = constants[number]
+                continue
+            operands = [values[register.number] for register in op.operands]
+            if op.name in OPERATIONS:
+                result = OPERATIONS[op.name](op, *operands)
+            elif op.name == "instruction":
+                result = self.blocks.models[op.detail.name](self, op, *operands)
+            else:
+                result = getattr(self, f"op_{op.name}")(op, *operands)
+            if isinstance(result, Generator):
+                yield from result
+            elif result is not None:
+                values[op.results[0].number] = result
+
+    # What models use
+
+    def spread(self, x: Array) -> Array:
+        return np.broadcast_to(x, (*self.shape, x.shape[2]))
+
+    def active(self) -> tuple[Array, ...]:
+        """The block and the lane of each running thread."""
+        return np.nonzero(self.spread(self.mask)[..., 0])
+
+    def whole_blocks(self) -> Array:
+        """The running blocks, for an instruction that needs all lanes."""
+        mask = self.spread(self.mask)[..., 0]
+        if (mask.any(axis=1) != mask.all(axis=1)).any():
+            raise Fault("only some lanes reach an operation that needs the whole wave")
+        return np.flatnonzero(mask[:, 0])
+
+    def scattered(self, threads: Any, data: Array, type: Type) -> Array:
+        """A value from the bytes of the running threads."""
+        result = np.zeros((*self.shape, type.size), np.uint8)
+        result[threads] = data
+        return result.view(dtype_of(type))
+
+    def read_shared(self, places: Array, at: int | None = None) -> Array:
+        return self.blocks.shared.read(places, self.number, self.clock, at)
+
+    def write_shared(self, places: Array, data: Array, at: int | None = None) -> None:
+        self.blocks.shared.write(places, data, self.number, self.clock, at)
+
+    def meet(self, key: Any, expected: Callable[[], int]) -> Waiting:
+        """Waits for that many waves. Afterwards each knows all that the others did."""
+        self.whole_blocks()
+        meetings = self.blocks.meetings
+        present = meetings.setdefault(key, [])
+        present.append(self)
+        yield lambda: meetings.get(key) is not present or len(present) >= expected()
+        if meetings.get(key) is present:
+            del meetings[key]
+            known = np.max([wave.clock for wave in present], axis=0)
+            for wave in present:
+                wave.clock[:] = known
+                wave.clock[wave.number] += 1
+
+    # Control
+
+    def op_variable(self, op: Op) -> Array:
+        type = op.results[0].type
+        return np.zeros((1, 1, type.length), dtype_of(type))
+
+    def op_read(self, op: Op, held: Array) -> Array:
+        return held
+
+    def op_write(self, op: Op, old: Array, new: Array) -> None:
+        self.values[op.operands[0].number] = (
+            new if self.mask.all() else np.where(self.mask, new, old)
+        )
+
+    def op_when(self, op: Op, condition: Array) -> Waiting:
+        outer = self.mask
+        for body, mask in zip(op.bodies, (outer & condition, outer & ~condition), strict=True):
+            if body and mask.any():
+                self.mask = mask
+                yield from self.execute(body)
+        self.mask = outer
+
+    def op_loop(self, op: Op, counter: Array, stop: Array, step: Array) -> Waiting:
+        outer = mask = self.mask
+        while (mask := mask & (counter < stop)).any():
+            self.mask, self.values[op.results[0].number] = mask, counter
+            yield from self.execute(op.bodies[0])
+            counter = counter + step
+        self.mask = outer
+
+    def op_while(self, op: Op, condition: Array) -> Waiting:
+        outer = mask = self.mask
+        while (mask := mask & self.values[op.operands[0].number]).any():
+            self.mask = mask
+            yield from self.execute(op.bodies[0])
+        self.mask = outer
+
+    # Threads
+
+    def op_block(self, op: Op) -> Array:
+        return self.blocks.numbers[:, None, None]
+
+    def op_thread(self, op: Op) -> Array:
+        return np.arange(self.shape[1], dtype=np.int32)[None, :, None] + self.number * self.shape[1]
+
+    def op_uniform(self, op: Op, x: Array) -> Array:
+        if self.blocks.kernel.target.triple.startswith("nvptx"):
+            self.whole_blocks()
+        first = np.take_along_axis(
+            self.spread(x), self.spread(self.mask).argmax(axis=1)[:, None], 1
+        )
+        if (self.mask & (x != first)).any():
+            raise Fault("lanes differ on a value that must be uniform")
+        return first[:1] if (first == first[0]).all() else first
+
+    def op_barrier(self, op: Op) -> Waiting:
+        return self.meet("block", lambda: self.blocks.wave_count)
+
+    # Memory
+
+    def op_load(self, op: Op, address: Array, mask: Array | None = None) -> Array:
+        type = op.results[0].type
+        where, addresses, size = self._accesses(op, address, type, mask)
+        if op.operands[0].type.kind == "shared":
+            data = self.read_shared(self.blocks.shared.places(where[0], addresses, size))
+        else:
+            data = self.blocks.memory.read(addresses, size)
+        result = np.zeros((*self.shape, type.size // size, size), np.uint8)
+        result[where] = data
+        return result.reshape(*self.shape, -1).view(dtype_of(type))
+
+    def op_store(self, op: Op, address: Array, value: Array, mask: Array | None = None) -> None:
+        where, addresses, size = self._accesses(op, address, op.operands[1].type, mask)
+        data = as_bytes(self.spread(value)).reshape(*self.shape, -1, size)[where]
+        if op.operands[0].type.kind == "shared":
+            self.write_shared(self.blocks.shared.places(where[0], addresses, size), data)
+        else:
+            self.blocks.memory.write(addresses, data)
+
+    def op_atomic(self, op: Op, address: Array, value: Array) -> Array:
+        if op.operands[0].type.kind == "shared":
+            raise Fault("the simulator has no atomics on shared memory")
+        threads = self.active()
+        addresses, terms = self.spread(address)[threads][:, 0], self.spread(value)[threads][:, 0]
+        return self.scattered(
+            threads, self.combine(op.detail, addresses, terms), op.results[0].type
+        )
+
+    def combine(self, operation: str, addresses: Array, terms: Array) -> Array:
+        """Atomically, lane by lane. Gives the bytes that each found."""
+        found = np.empty_like(terms)
+        combine = {"add": np.add, "max": np.maximum, "exchange": lambda old, new: new}[operation]
+        left = np.arange(len(addresses))
+        while left.size:
+            now = left[np.unique(addresses[left], return_index=True)[1]]
+            found[now] = self.blocks.memory.read(addresses[now], terms.itemsize).view(terms.dtype)[
+                :, 0
+            ]
+            new = combine(found[now], terms[now])
+            self.blocks.memory.write(addresses[now], as_bytes(new[:, None]))
+            left = np.setdiff1d(left, now)
+            if operation == "max":
+                held = self.blocks.memory.read(addresses[left], terms.itemsize).view(terms.dtype)[
+                    :, 0
+                ]
+                found[left], left = held, left[terms[left] > held]
+        return as_bytes(found[:, None])
+
+    def _accesses(
+        self, op: Op, address: Array, type: Type, mask: Array | None
+    ) -> tuple[tuple[Array, ...], Array, int]:
+        """Where they are among [block, lane, piece], their addresses, and a piece's bytes."""
+        size = type.size if mask is None else type.element.size
+        where = np.nonzero(self.spread(self.mask if mask is None else self.mask & mask))
+        starts = self.spread(address)[where[0], where[1], 0]
+        if (starts % op.detail).any():
+            raise Fault(f"access that is not aligned to {op.detail} bytes")
+        return where, starts + where[2] * size, size
+
+
+@cache
+def _places(layout: LaneLayout) -> tuple[Array, Array]:
+    places = np.array(layout.places())
+    return places[..., 0], places[..., 1]
+
+
+def matrix_of(fragment: Array, layout: LaneLayout) -> Array:
+    """[block, lane, slot] as [block, row, column]. Lanes that hold one element must agree."""
+    rows, columns = _places(layout)
+    matrix = np.zeros((len(fragment), *layout.shape), fragment.dtype)
+    matrix[:, rows, columns] = fragment
+    if rows.size > matrix[0].size and not np.array_equal(
+        matrix[:, rows, columns], fragment, equal_nan=True
+    ):
+        raise Fault("lanes that must hold the same element of a matrix operand differ")
+    return matrix
+
+
+def fragment_of(matrix: Array, layout: LaneLayout) -> Array:
+    return np.ascontiguousarray(matrix[:, *_places(layout)])
+
+
+def accumulate(a: Array, b: Array, sums: Array, layout: LaneLayout) -> Array:
+    """sums + a @ b.T, exact until one last rounding."""
+    wide = np.float64 if sums.dtype.kind == "f" else np.int64
+    product = a.astype(wide) @ b.astype(wide).mT
+    return np.asarray(fragment_of(product, layout) + sums).astype(sums.dtype)
+
+
+def matrix_product(wave: Wave, op: Op, a: Array, b: Array, c: Array, *flags: Array) -> Array:
+    """The model of any instruction whose settings are its three layouts."""
+    running = wave.whole_blocks()
+    a_layout, b_layout, c_layout = op.detail.settings[:3]
+    left, right = (
+        matrix_of(wave.spread(a)[running], a_layout),
+        matrix_of(wave.spread(b)[running], b_layout),
+    )
+    result = wave.spread(c).copy()
+    result[running] = accumulate(left, right, result[running], c_layout)
+    return result

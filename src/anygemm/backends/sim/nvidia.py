@@ -1,0 +1,266 @@
+"""Models of NVIDIA's instructions, so that its schedules can be tested without a card."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from anygemm.backends.nvidia.hopper import SWIZZLE_BYTES, TensorMap, wide_sums
+from anygemm.backends.nvidia.instructions import operand_layouts
+from anygemm.backends.sim.machine import Model, Waiting, Wave, accumulate, matrix_of, matrix_product
+from anygemm.backends.sim.memory import IN_FLIGHT, Array, Fault
+from anygemm.backends.sim.values import as_bytes
+from anygemm.lang.trace import Op
+
+_MAX_BARRIERS = 128
+
+
+def _of_threads(wave: Wave, *values: Array) -> list[Array]:
+    """The running threads' blocks, then their values."""
+    threads = wave.active()
+    return [threads[0], *(wave.spread(value)[threads][:, 0] for value in values)]
+
+
+def _lines(wave: Wave, blocks: Array, addresses: Array) -> Array:
+    if (addresses % 16).any():
+        raise Fault("access that is not aligned to 16 bytes")
+    return wave.blocks.shared.places(blocks, addresses, 16)
+
+
+def _in_cluster(wave: Wave, blocks: Array, rank: Any) -> Array:
+    if np.any(rank >= wave.blocks.cluster):
+        raise Fault("access to a block outside the cluster")
+    return np.asarray(blocks - blocks % wave.blocks.cluster + rank)
+
+
+def _swizzled(addresses: Array) -> Array:
+    return np.asarray(addresses ^ (addresses >> 7 & 7) << 4)
+
+
+# Matrices
+
+
+def _matrix_places(wave: Wave, address: Array, count: int) -> tuple[Array, Array]:
+    running = wave.whole_blocks()
+    return running, _lines(wave, running[:, None], wave.spread(address)[running, : 8 * count, 0])
+
+
+def _ldmatrix(wave: Wave, op: Op, address: Array) -> Array:
+    type = op.results[0].type
+    running, places = _matrix_places(wave, address, type.length)
+    matrices = wave.read_shared(places).view(np.uint16).reshape(-1, type.length, 8, 8)
+    words = np.ascontiguousarray(matrices.mT if op.detail.settings[0] else matrices).view(np.uint32)
+    return wave.scattered(running, as_bytes(words.reshape(-1, type.length, 32).mT), type)
+
+
+def _stmatrix(wave: Wave, op: Op, address: Array, words: Array) -> None:
+    running, places = _matrix_places(wave, address, 4)
+    matrices = as_bytes(wave.spread(words)[running].mT).view(np.uint16).reshape(-1, 4, 8, 8)
+    wave.write_shared(places, as_bytes(matrices.mT).reshape(places.shape))
+
+
+def _movmatrix(wave: Wave, op: Op, pair: Array) -> Array:
+    wave.whole_blocks()
+    return wave.spread(pair).reshape(-1, 8, 8).mT.reshape(*wave.shape, 2)
+
+
+def _shared_operand(wave: Wave, descriptor: Array, rows: Array, dtype: Any, turned: bool) -> Array:
+    running, size = wave.whole_blocks(), dtype.itemsize
+    fields = wave.spread(descriptor)[running, :1].astype(np.int64)
+    start, leading, stride = ((fields >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
+    row, k = rows[:, None], np.arange(32 // size)
+    if turned:
+        offsets = row // 64 * leading + row % 64 * size + k // 8 * stride + k % 8 * SWIZZLE_BYTES
+    else:
+        offsets = row // 8 * stride + row % 8 * SWIZZLE_BYTES + k * size
+    places = wave.blocks.shared.places(running[:, None, None], _swizzled(start + offsets), size)
+    wave.state.setdefault("wgmma", [[]])[-1].append(places)
+    return wave.read_shared(places, IN_FLIGHT).view(dtype)[..., 0]
+
+
+def _wgmma(wave: Wave, op: Op, sums: Array, a: Array, b: Array) -> Array:
+    type, adds, *turned = op.detail.settings
+    running, columns = wave.whole_blocks(), 2 * sums.shape[2]
+    right = _shared_operand(wave, b, np.arange(columns), type.dtype, turned[-1])
+    if len(turned) == 2:
+        left = _shared_operand(wave, a, wave.number % 4 * 16 + np.arange(16), type.dtype, turned[0])
+    else:
+        left = matrix_of(wave.spread(a)[running], operand_layouts(type)[0])
+    result = wave.spread(sums).copy()
+    before = result[running] if adds else np.zeros_like(result[running])
+    result[running] = accumulate(left, right, before, wide_sums(columns))
+    return result
+
+
+# Groups of asynchronous work
+
+
+def _commit(name: str) -> Model:
+    return lambda wave, op: wave.state.setdefault(name, [[]]).append([])
+
+
+def _wait(name: str, writes: bool) -> Model:
+    def wait(wave: Wave, op: Op) -> None:
+        groups, shared = wave.state.setdefault(name, [[]]), wave.blocks.shared
+        times = shared.written_at if writes else shared.read_at[wave.number]
+        while len(groups) > 1 + sum(op.detail.settings):
+            for places in groups.pop(0):
+                times[places] = wave.clock[wave.number]
+
+    return wait
+
+
+def _copy_async(wave: Wave, op: Op, target: Array, source: Array, valid: Array) -> None:
+    blocks, targets, sources, sizes = _of_threads(wave, target, source, valid)
+    if (sources % 16).any():
+        raise Fault("access that is not aligned to 16 bytes")
+    inside, data = np.arange(16) < sizes[:, None], np.zeros((len(blocks), 16), np.uint8)
+    data[inside] = wave.blocks.memory.read((sources[:, None] + np.arange(16))[inside], 1)[:, 0]
+    places = _lines(wave, blocks, targets)
+    wave.write_shared(places, data, IN_FLIGHT)
+    wave.state.setdefault("cp.async", [[]])[-1].append(places)
+
+
+# Barriers
+
+
+class _Barriers:
+    def __init__(self, blocks: int, waves: int) -> None:
+        shape = blocks, _MAX_BARRIERS
+        self.expected, self.missing, self.bytes, self.phase = np.zeros((4, *shape), np.int64)
+        self.gathering, self.published = np.zeros((2, *shape, waves), np.uint32)
+
+    @classmethod
+    def of(cls, wave: Wave) -> _Barriers:
+        state = wave.blocks.state
+        if "mbarrier" not in state:
+            state["mbarrier"] = cls(wave.shape[0], wave.blocks.wave_count)
+        found: _Barriers = state["mbarrier"]
+        return found
+
+    def signal(
+        self, wave: Wave, blocks: Array, addresses: Array, arrivals: int, bytes: Any
+    ) -> None:
+        at = blocks, addresses // 8
+        np.subtract.at(self.missing, at, arrivals)
+        np.add.at(self.bytes, at, bytes)
+        if (self.missing[at] < 0).any():
+            raise Fault("more arrivals at an mbarrier than it was set up for")
+        self.gathering[at] = np.maximum(self.gathering[at], wave.clock)
+        wave.clock[wave.number] += 1
+        over = (self.missing == 0) & (self.bytes == 0) & (self.expected > 0)
+        self.missing[over], self.published[over] = self.expected[over], self.gathering[over]
+        self.phase[over] ^= 1
+
+
+def _initialise(wave: Wave, op: Op, address: Array, arrivals: Array) -> None:
+    blocks, addresses, counts = _of_threads(wave, address, arrivals)
+    barriers = _Barriers.of(wave)
+    barriers.expected[blocks, addresses // 8] = barriers.missing[blocks, addresses // 8] = counts
+
+
+def _expect(wave: Wave, op: Op, address: Array, bytes: Array) -> None:
+    blocks, addresses, sizes = _of_threads(wave, address, bytes)
+    _Barriers.of(wave).signal(wave, blocks, addresses, 1, sizes)
+
+
+def _arrive(wave: Wave, op: Op, address: Array, *rank: Array) -> None:
+    blocks, addresses, *ranks = _of_threads(wave, address, *rank)
+    _Barriers.of(wave).signal(
+        wave, _in_cluster(wave, blocks, *ranks) if ranks else blocks, addresses, 1, 0
+    )
+
+
+def _await_phase(wave: Wave, op: Op, address: Array, parity: Array) -> Waiting:
+    blocks, addresses, parities = _of_threads(wave, address, parity)
+    barriers, at = _Barriers.of(wave), (blocks, addresses // 8)
+    yield lambda: bool((barriers.phase[at] != parities).all())
+    np.maximum(wave.clock, barriers.published[at].max(axis=0), out=wave.clock)
+
+
+def _team_barrier(wave: Wave, op: Op, number: Array) -> Waiting:
+    return wave.meet(int(number.flat[0]), lambda: op.detail.settings[0] // 32)
+
+
+def _load_remote(wave: Wave, op: Op, address: Array, rank: Array) -> Array:
+    blocks, addresses, ranks = _of_threads(wave, address, rank)
+    data = wave.read_shared(_lines(wave, _in_cluster(wave, blocks, ranks), addresses))
+    return wave.scattered(wave.active(), data, op.results[0].type)
+
+
+# Tensor copies
+
+
+def _box(bound: tuple[TensorMap, int], start: int, corner: list[int]) -> tuple[Array, Array, Array]:
+    """For each element: its place in shared memory, its address, and whether it exists."""
+    map, pointer = bound
+    if start % (1024 if map.swizzled else 128) or any(
+        n % 16 for n in (pointer + map.offset, *map.strides)
+    ):
+        raise Fault("tensor copy that is not aligned")
+    if max(map.box) > 256 or corner[0] * map.element_bytes % 16:
+        raise Fault("tensor copy of a box that is too large, or starts off a 16-byte boundary")
+    at = np.indices(map.box[::-1]).reshape(len(map.box), -1)[::-1].T + corner
+    addresses = pointer + map.offset + at @ (map.element_bytes, *map.strides)
+    places = start + np.arange(len(at)) * map.element_bytes
+    inside = ((at >= 0) & (at < map.extents)).all(axis=1)
+    return _swizzled(places) if map.swizzled else places, addresses, inside
+
+
+def _load_box(
+    wave: Wave, op: Op, target: Array, bound: Any, barrier: Array, _: Array, *at: Array
+) -> None:
+    size = bound[0].element_bytes
+    for block, start, done, *corner in zip(*_of_threads(wave, target, barrier, *at), strict=True):
+        places, addresses, inside = _box(bound, start, corner)
+        data = np.zeros((len(places), size), np.uint8)
+        data[inside] = wave.blocks.memory.read(addresses[inside], size)
+        blocks = (
+            _in_cluster(wave, block, np.arange(2)) if op.detail.settings[0] else np.array([block])
+        )
+        wave.write_shared(wave.blocks.shared.places(blocks[:, None], places, size), data)
+        _Barriers.of(wave).signal(wave, blocks, np.array([done]), 0, -data.size)
+
+
+def _store_box(wave: Wave, op: Op, source: Array, bound: Any, *at: Array) -> None:
+    groups = wave.state.setdefault("tensor.store", [[]])
+    for block, start, *corner in zip(*_of_threads(wave, source, *at), strict=True):
+        offsets, addresses, inside = _box(bound, start, corner)
+        places = wave.blocks.shared.places(block, offsets, bound[0].element_bytes)
+        wave.blocks.memory.write(addresses[inside], wave.read_shared(places, IN_FLIGHT)[inside])
+        groups[-1].append(places)
+    groups.append([])
+
+
+def _nothing(*operands: Any) -> None:
+    """For what only affects timing."""
+
+
+MODELS: dict[str, Model] = {
+    "mma": matrix_product,
+    "ldmatrix": _ldmatrix,
+    "stmatrix": _stmatrix,
+    "movmatrix": _movmatrix,
+    "cp.async": _copy_async,
+    "cp.async.commit_group": _commit("cp.async"),
+    "cp.async.wait_group": _wait("cp.async", writes=True),
+    "wgmma": _wgmma,
+    "wgmma.commit_group": _commit("wgmma"),
+    "wgmma.wait_group": _wait("wgmma", writes=False),
+    "mbarrier.init": _initialise,
+    "mbarrier.expect": _expect,
+    "mbarrier.arrive": _arrive,
+    "mbarrier.wait": _await_phase,
+    "bar.sync": _team_barrier,
+    "barrier.cluster": lambda wave, op: wave.meet("cluster", lambda: len(wave.blocks.running)),
+    "ld.shared::cluster": _load_remote,
+    "tensor.load": _load_box,
+    "tensor.store": _store_box,
+    "tensor.wait": _wait("tensor.store", writes=False),
+    "pin": lambda wave, op, x: x,
+    **dict.fromkeys(
+        ("bar.warp.sync", "fence", "griddepcontrol", "prefetch", "setmaxnreg", "wgmma.fence"),
+        _nothing,
+    ),
+}

@@ -1,0 +1,227 @@
+"""What the suite multiplies. A format joins it by being in `FORMATS`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from itertools import cycle, product
+
+from anygemm.formats import FORMATS, Format, NumberType, dtypes
+
+Size = tuple[int, int, int]
+
+BLAS_SIZES = (0, 1, 2, 3, 5, 9)
+"""Those of the reference BLAS tester."""
+AWKWARD: Size = (70, 139, 331)
+"""No multiple of anything: several tiles each way, and more steps than any pipeline has stages."""
+ALIGNED: Size = (136, 264, 656)
+"""The same, where rows start on 16 bytes."""
+FEW: Size = (5, 139, 2600)
+EDGES: tuple[Size, ...] = (
+    (1, 17, 33),
+    (15, 16, 64),
+    (16, 65, 31),
+    (17, 127, 129),
+    (33, 1, 257),
+    (129, 33, 16),
+)
+
+CUSTOM_FORMATS = (
+    Format("e2m1", "ue5m3", 32),
+    Format("e3m2", "ue4m3", 64),
+    Format("e4m3fnuz", "e8m0", 128, tensor_scale=True),
+    Format("e5m2fnuz", "float32", 16),
+    Format("e2m3", "e8m0", (32, 32)),
+    Format("int8", "ue4m3", 32),
+    Format("e2m1", "e8m0", 24),
+    Format("e4m3", "float32", (3, 7), tensor_scale=True),
+)
+
+
+@dataclass(frozen=True)
+class Case:
+    a: str | Format
+    b: str | Format
+    sizes: tuple[Size, ...]
+    """M, N and K of each product."""
+    d: str = "float32"
+    c: str | None = None
+    layouts: str = "rcrr"
+    """Of A, B, C and D: by `r`ows, by `c`olumns, `s`trided both ways, `n`egative, `m`isaligned,
+    or one row `b`roadcast. For a quantized operand, "c" means blocks down its columns."""
+    alpha: complex = 1
+    beta: complex = 1
+    epilogue: str | None = None
+    batches: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
+    groups: tuple[int, ...] = ()
+    scalars_on_device: bool = False
+    scale_bytes: tuple[int, ...] = ()
+    """If given, B's scales: first all in one tensor, then each in a tensor of its own."""
+    is_quick: bool = False
+
+    def __str__(self) -> str:
+        hidden = ("a", "b", "sizes", "scale_bytes", "is_quick")
+        changed = (
+            f for f in fields(self) if f.name not in hidden and getattr(self, f.name) != f.default
+        )
+        size = "x".join(map(str, self.sizes[0])) + "+" * (len(self.sizes) > 1)
+        words = [
+            f"{self.a}*{self.b}",
+            size,
+            *(f"{f.name}={getattr(self, f.name)}" for f in changed),
+        ]
+        return " ".join(words + ["scale bytes"] * bool(self.scale_bytes))
+
+
+def cases(quick: bool = False) -> list[Case]:
+    every = (*_sizes(), *_types(), *_layouts(), *_formats(), *_scales(), *_shapes(), *_endings())
+    return [case for case in every if case.is_quick or not quick]
+
+
+def _sizes() -> Iterator[Case]:
+    blas = tuple(product(BLAS_SIZES, repeat=3))
+    for a, b in (("float32", "float32"), ("bfloat16", "mxfp4")):
+        yield Case(a, b, blas, c="float32", alpha=0.5, beta=-2)  # type: ignore[arg-type]
+    for a, b in (
+        ("float32", "float32"),
+        ("float16", "float16"),
+        ("bfloat16", "mxfp6"),
+        ("nvfp4", "mxfp8"),
+    ):
+        yield Case(a, b, EDGES)
+
+
+def _types() -> Iterator[Case]:
+    for name in ("float64", "float32", "float16", "bfloat16"):
+        yield Case(name, name, (AWKWARD, ALIGNED), d=name, c=name, is_quick=True)
+    for name, layouts in (("complex64", "rrrr"), ("complex128", "ccrc"), ("complex64", "crcs")):
+        yield Case(
+            name, name, (AWKWARD,), name, name, layouts, 1 - 2j, 2 + 1j, is_quick=layouts == "rrrr"
+        )
+    yield Case("float32", "complex64", (AWKWARD,), "complex64", "float32")
+    yield Case("complex64", "float64", (AWKWARD,), "complex128", layouts="rrrr")
+    yield Case(
+        "int8", "int8", (AWKWARD, ALIGNED), "int32", "int32", alpha=3, beta=-1, is_quick=True
+    )
+    yield Case("int8", "int8", (ALIGNED,), "bfloat16", "float32", "crrc", alpha=0.25)
+    yield Case("int8", "bfloat16", (ALIGNED,), "float16")
+    fp8 = [dtype.name for dtype in dtypes.FP8]
+    for i, name in enumerate(fp8):
+        yield Case(
+            name, fp8[i - 1], (ALIGNED,), fp8[i - 2], fp8[i - 3], alpha=0.125, is_quick=i == 0
+        )
+    yield Case("float16", "bfloat16", (AWKWARD,), "float64", "bfloat16")
+    yield Case("float64", "float16", (AWKWARD,), "bfloat16", "float64")
+    yield Case(fp8[0], "float16", (ALIGNED,), "float16")
+
+
+def _layouts() -> Iterator[Case]:
+    for layouts in ("rrrr", "crbc", "ccrr", "rccc", "ssss", "nnnn", "mmmm", "bbbr"):
+        for name in ("float32", "bfloat16"):
+            quick = (layouts, name) in (
+                ("crbc", "bfloat16"),
+                ("nnnn", "float32"),
+                ("rrrr", "bfloat16"),
+            )
+            yield Case(name, name, (ALIGNED,), name, name, layouts, is_quick=quick)
+    for layouts in ("rcbr", "ccrc", "scss", "ncnn", "mcmm"):
+        quick = layouts == "rcbr"
+        yield Case(
+            "bfloat16", "mxfp4", (FEW, ALIGNED), "bfloat16", "bfloat16", layouts, is_quick=quick
+        )
+
+
+def _formats() -> Iterator[Case]:
+    formats = (*FORMATS.values(), *CUSTOM_FORMATS)
+    others = cycle(("float32", "float16", "float64", "bfloat16", "float8_e4m3fn"))
+    for i, format in enumerate(formats):
+        is_main = format.name in ("mxfp6", "nvfp4", "mxfp8", "fp8_block")
+        yield Case("bfloat16", format, (FEW, ALIGNED), is_quick=is_main)
+        yield Case("float16", format, ((13, *FEW[1:]), ALIGNED), "float16", is_quick=i == 0)
+        yield Case(format, next(others), (AWKWARD,), layouts="rrrr", is_quick=i == 0)
+        yield Case("bfloat16", format, (ALIGNED,), layouts="rrrr", is_quick=i == 1)
+        yield Case(format, formats[i - 1], (FEW, AWKWARD), is_quick=i in (1, 3, 10))
+        yield Case(
+            format,
+            format,
+            (AWKWARD,),
+            layouts="crrr" if i % 3 == 2 else "rcrr",
+            is_quick=i in (0, 6),
+        )
+
+
+def _scales() -> Iterator[Case]:
+    for format in (*FORMATS.values(), CUSTOM_FORMATS[0]):
+        if isinstance(format.scale, NumberType):
+            for a, rows in (
+                ("bfloat16", 2),
+                ("float16", 2),
+                ("float16", 40),
+                ("float32", 2),
+                (format, 2),
+            ):
+                if a == "bfloat16" or format.element.bits == 4 or format.name == "mxfp8":
+                    yield Case(a, format, ((rows, 16, 64),), scale_bytes=tuple(range(256)))
+    yield Case(
+        "bfloat16",
+        "mxfp4",
+        ((3, 16, 64),),
+        scale_bytes=(0, 1, 9, 140, 152, 254, 255),
+        is_quick=True,
+    )
+
+
+def _shapes() -> Iterator[Case]:
+    small = (40, 72, 144)
+    for a, b in (
+        ("float32", "float32"),
+        ("bfloat16", "bfloat16"),
+        ("bfloat16", "nvfp4"),
+        ("mxfp8", "mxfp4"),
+    ):
+        for batches in (((3,), (3,)), ((2, 1), (3,)), ((3,), ()), ((2, 1, 2), (2, 2, 1))):
+            quick = b == "nvfp4" and batches[0] == (2, 1)
+            yield Case(
+                a,
+                b,
+                (small, (2, *small[1:])),
+                "bfloat16",
+                "float32",
+                batches=batches,
+                is_quick=quick,
+            )
+        for groups in ((2, 0, 1, 5), (0, 150, 3, 0, 41)):
+            quick = (b == "nvfp4") != (groups[0] == 0) and b in ("nvfp4", "mxfp4")
+            yield Case(
+                a, b, ((sum(groups) + 2, 72, 144),), c="bfloat16", groups=groups, is_quick=quick
+            )
+    yield Case("bfloat16", "mxfp4", ((50, 72, 144),), layouts="crrc", groups=(9, 41))
+    yield Case("fp8_group", "fp8_block", ((50, 200, 272),), groups=(9, 41))
+    yield Case("complex64", "complex64", ((50, 30, 40),), "complex64", "complex64", groups=(9, 41))
+    yield Case("float32", "float32", ((3, 5, 70_000),))
+
+
+def _endings() -> Iterator[Case]:
+    size = ((40, 72, 144),)
+    for epilogue, (a, b) in product(
+        ("relu", "gelu", "gelu_tanh", "silu"), (("bfloat16", "mxfp4"), ("float64",) * 2)
+    ):
+        quick = (epilogue, a) == ("gelu", "bfloat16")
+        yield Case(
+            a, b, (*size, (128, 72, 144)), a, a, "rcbr", 1 / 64, epilogue=epilogue, is_quick=quick
+        )
+    for (a, b), (alpha, beta) in product(
+        (("float32", "float32"), ("bfloat16", "nvfp4")), ((0, 2), (2, 0), (0, 0), (-0.5, 3))
+    ):
+        for on_device in (False, True):
+            quick = on_device and b == "nvfp4" and alpha + beta == 2
+            yield Case(
+                a,
+                b,
+                (*size, (3, 72, 144)),
+                c=a,
+                alpha=alpha,
+                beta=beta,
+                scalars_on_device=on_device,
+                is_quick=quick,
+            )

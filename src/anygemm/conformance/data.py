@@ -1,0 +1,125 @@
+"""Operands for the suite: their values, and their places among guard bands."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anygemm.arrays import NUMPY, View, as_numpy, packed_strides, spec_of
+from anygemm.backends.gpu.driver import DeviceMemory
+from anygemm.dispatch import site, to_numpy
+from anygemm.formats import Format, NumberType, blocks, dtypes
+from anygemm.formats.dtypes import DType
+from anygemm.tensor import QuantizedTensor
+
+Array = NDArray[Any]
+Generator = np.random.Generator
+
+GUARD_BYTES = 256
+
+
+def dense_values(shape: tuple[int, ...], dtype: DType, exact: bool, random: Generator) -> Array:
+    """Exact ones are small integers, so every sum of their products is exact too."""
+    if dtype in dtypes.COMPLEX:
+        real, imaginary = (dense_values(shape, dtypes.float64, exact, random) for _ in range(2))
+        return np.asarray(real + 1j * imaginary).astype(dtype)
+    if dtype.kind == "i":
+        return random.integers(-128, 128, shape).astype(dtype)
+    return np.asarray(
+        random.integers(-4, 5, shape) if exact else random.standard_normal(shape)
+    ).astype(dtype)
+
+
+def block_values(
+    shape: tuple[int, ...], format: Format, exact: bool, random: Generator
+) -> blocks.Blocks:
+    """Random codes under unequal scales."""
+    element, scale = format.element, format.scale
+    values = element.values[: 1 << element.bits]
+    usable = (
+        (np.abs(values) <= 6) & (np.floor(values * 2) == values * 2)
+        if exact
+        else np.isfinite(values)
+    )
+    codes = random.choice(np.flatnonzero(usable).astype(np.uint8), shape)
+    grid = format.scales_shape(shape)
+    if exact:
+        scales = random.choice([0.5, 1, 1.5, 2, 3], grid)
+    else:
+        scales = 2.0 ** random.uniform(-4, 2, grid) / min(element.max, 16)
+    stored = scale.encode(scales) if isinstance(scale, NumberType) else scales.astype(np.float32)
+    outer = np.asarray(
+        random.choice([0.25, 0.5, 2] if exact else [0.3, 1.7], shape[:-2]), np.float32
+    )
+    return blocks.Blocks(codes, stored, outer if format.tensor_scale else None)
+
+
+def quantized(held: blocks.Blocks, format: Format, device: str) -> tuple[QuantizedTensor, Array]:
+    """The tensor on a device, and its values by the definition."""
+    tensor = QuantizedTensor.from_codes(held.codes, held.scales, format, held.tensor_scale)
+    return tensor.to(device), blocks.dequantize(held, format)
+
+
+class Guarded(NamedTuple):
+    """An array on a device, with NaN all around it and in its gaps."""
+
+    array: Any
+    values: Array
+    whole: View
+    image: Array
+    """The bytes that were put there."""
+    offset: int
+    strides: tuple[int, ...]
+
+    @classmethod
+    def place(cls, values: Array, layout: str, device: str) -> Guarded:
+        if layout == "b":
+            values = np.broadcast_to(values[..., :1, :], values.shape)
+        size, strides = values.itemsize, _strides(values.shape, values.itemsize, layout)
+        low, high = spec_of(values.dtype, values.shape, strides, "cpu", NUMPY).span
+        offset = GUARD_BYTES - low + size * (layout == "m")
+        image = np.resize(poison(values.dtype).view(np.uint8), offset + high + GUARD_BYTES)
+        _window(image, offset, values, strides)[...] = values
+        place = site(device, NUMPY)
+        whole = place.bring(NUMPY.view(image.copy()))
+        if isinstance(place.memory, DeviceMemory):
+            array: Any = place.memory.part(whole, offset, values.dtype, values.shape, strides)
+        else:
+            array = _window(whole.owner, offset, values, strides)
+        return cls(array, values, whole, image, offset, strides)
+
+    def read(self) -> tuple[Array, bool]:
+        """Its values now, and whether everything around them is as it was."""
+        now = to_numpy(self.whole).copy()
+        window = _window(now, self.offset, self.values, self.strides)
+        values = window.copy()
+        window[...] = self.values
+        return values, np.array_equal(now, self.image)
+
+
+def poison(dtype: DType) -> Array:
+    return np.array([np.iinfo(dtype).max if dtype.kind == "i" else math.nan]).astype(dtype)
+
+
+def _strides(shape: tuple[int, ...], size: int, layout: str) -> tuple[int, ...]:
+    if len(shape) < 2:
+        return (size,) * len(shape)
+    *batch, rows, columns = shape
+    gap = 16 // math.gcd(size, 16)
+    row, column = {
+        "c": (1, rows + gap),
+        "s": (2 * columns + 3, 2),
+        "n": (-columns - 1, -1),
+        "m": (columns + 1, 1),
+        "b": (0, 1),
+    }.get(layout, (columns + gap, 1))
+    matrix = (rows * abs(row) + columns * abs(column)) // gap * gap + gap
+    return (*packed_strides(tuple(batch), matrix * size), row * size, column * size)
+
+
+def _window(image: Array, offset: int, like: Array, strides: tuple[int, ...]) -> Array:
+    spec = spec_of(like.dtype, like.shape, strides, "cpu", NUMPY)
+    return as_numpy(View(spec, image.ctypes.data + offset, image))

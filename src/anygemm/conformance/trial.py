@@ -1,0 +1,139 @@
+"""Runs one case of the suite, and says what was wrong."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from anygemm import api, reference
+from anygemm.conformance import data
+from anygemm.conformance.cases import Case, Size
+from anygemm.conformance.data import Array, Generator, Guarded
+from anygemm.dispatch import device_name
+from anygemm.formats import FORMATS, Format, as_format, dtypes
+from anygemm.formats.dtypes import as_dtype
+
+
+def check(case: Case, device: str, other_solutions: int | None = None) -> list[str]:
+    """The faults found. The best solution runs, and so many others; by default, all of them."""
+    random, device = np.random.default_rng(zlib.crc32(str(case).encode())), device_name(device)
+    if case.scale_bytes:
+        runs = [(case.sizes[0], False, case.scale_bytes)]
+        runs += [(case.sizes[0], False, (byte,)) for byte in case.scale_bytes]
+    else:
+        runs = [(size, exact, ()) for size in case.sizes for exact in (True, False)]
+    faults: list[str] = []
+    for size, exact, scale_bytes in runs:
+        trial = _Trial(case, size, exact, scale_bytes, device, random)
+        best, *others = trial.solutions()
+        count = (
+            len(others) if other_solutions is None else min(other_solutions * exact, len(others))
+        )
+        for name in [best, *random.permutation(others)[:count]]:
+            what = (
+                f"scale bytes {scale_bytes[0]}..."
+                if scale_bytes
+                else "exact"
+                if exact
+                else "random"
+            )
+            faults += (f"{name}, {size}, {what}: {fault}" for fault in trial.run(str(name)))
+    return faults
+
+
+class _Trial:
+    def __init__(
+        self,
+        case: Case,
+        size: Size,
+        exact: bool,
+        scale_bytes: tuple[int, ...],
+        device: str,
+        random: Generator,
+    ) -> None:
+        self.case, self.exact, self.device, self.random = case, exact, device, random
+        m, n, k = size
+        if len(scale_bytes) > 1:
+            n = len(scale_bytes)
+        experts = (len(case.groups),) if case.groups else case.batches[1]
+        self.a, a = self._factor(case.a, (*case.batches[0], m, k), case.layouts[0], ())
+        self.b, b = self._factor(case.b, (*experts, k, n), case.layouts[1], scale_bytes)
+        self.shape = (*np.broadcast_shapes(*case.batches), m, n)
+        self.c, c = None, None
+        if case.c:
+            shape = (*experts, n) if case.groups else self.shape
+            values = data.dense_values(shape, as_dtype(case.c, "c"), exact, random)
+            unread = data.poison(values.dtype) if case.beta == 0 else values
+            placed = Guarded.place(np.broadcast_to(unread, shape), case.layouts[2], device)
+            self.c, c = placed.array, placed.values
+        self.expected = self._expect(a, b, c)
+        self.options: dict[str, Any] = {"alpha": case.alpha, "beta": case.beta}
+        if case.scalars_on_device:
+            self.options = {name: self._placed(np.float32(x)) for name, x in self.options.items()}
+        self.options |= {"epilogue": case.epilogue, "device": device}
+        if case.groups:
+            self.options["group_sizes"] = self._placed(np.int32(case.groups))
+
+    def solutions(self) -> list[str]:
+        plans = api.solutions(self.a, self.b, self.c, out=self._new_d().array, **self.options)
+        return [plan.name for plan in plans]
+
+    def run(self, solution: str) -> Iterator[str]:
+        d = self._new_d()
+        multiply = api.grouped_gemm if self.case.groups else api.gemm
+        multiply(self.a, self.b, c=self.c, out=d.array, solution=solution, **self.options)
+        result, is_intact = d.read()
+        if not is_intact:
+            yield "wrote outside D"
+        misses = self.expected.misses(result)
+        if misses.any():
+            at = tuple(np.argwhere(misses)[0].tolist())
+            yield f"{misses.sum()} wrong; D{list(at)} is {result[at]}, not {self.expected.value[at]}"
+
+    def _new_d(self) -> Guarded:
+        nans = np.broadcast_to(data.poison(as_dtype(self.case.d, "d")), self.shape)
+        return Guarded.place(nans, self.case.layouts[3], self.device)
+
+    def _placed(self, values: Any) -> Any:
+        return Guarded.place(np.asarray(values), "r", self.device).array
+
+    def _factor(
+        self, kind: str | Format, shape: tuple[int, ...], layout: str, scale_bytes: tuple[int, ...]
+    ) -> tuple[Any, Array]:
+        if isinstance(kind, str) and kind not in FORMATS:
+            values = data.dense_values(shape, as_dtype(kind, "operand"), self.exact, self.random)
+            unread = data.poison(values.dtype) if self.case.alpha == 0 else values
+            placed = Guarded.place(np.broadcast_to(unread, shape), layout, self.device)
+            return placed.array, placed.values
+        format, turned = as_format(kind), layout == "c"
+        stored = (*shape[:-2], shape[-1], shape[-2]) if turned else shape
+        held = data.block_values(stored, format, self.exact, self.random)
+        if scale_bytes:
+            held.scales[...] = np.uint8(scale_bytes)[:, None]  # type: ignore[arg-type,index]
+        tensor, values = data.quantized(held, format, self.device)
+        return (tensor.mT, values.mT) if turned else (tensor, values)
+
+    def _expect(self, a: Array, b: Array, c: Array | None) -> reference.Expected:
+        case = self.case
+        is_double = any(kind in ("float64", "complex128") for kind in (case.a, case.b))
+        sums = dtypes.float64 if is_double else dtypes.float32
+        options: dict[str, Any] = {
+            "alpha": case.alpha,
+            "beta": case.beta,
+            "epilogue": case.epilogue,
+        }
+        if case.groups:
+            value = np.zeros(self.shape, complex if np.iscomplexobj(a) else float)
+            slack = np.zeros(self.shape)
+            for group, stop in enumerate(np.cumsum(case.groups)):
+                rows, bias = slice(stop - case.groups[group], stop), None if c is None else c[group]
+                value[rows], slack[rows] = reference.product(
+                    a[rows], b[group], bias, sums=sums, **options
+                )
+        else:
+            value, slack = reference.product(a, b, c, sums=sums, **options)
+        is_exact = (self.exact and case.epilogue in (None, "relu")) or case.d == "int32"
+        return reference.Expected(value, slack * (not is_exact))

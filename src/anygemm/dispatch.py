@@ -1,0 +1,159 @@
+"""Problem to plan to launch, on the device that a call names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anygemm.arrays import NUMPY, Library, Shape, Spec, View, as_numpy, packed_strides, spec_of
+from anygemm.backends.cpu.backend import CpuBackend
+from anygemm.backends.cpu.chip import host
+from anygemm.backends.gpu.driver import DeviceMemory, Driver
+from anygemm.backends.plan import Backend, Given, Plan
+from anygemm.formats import dtypes
+from anygemm.formats.dtypes import DType
+from anygemm.operand import Slot
+from anygemm.problem import Problem
+
+
+def device_name(device: object) -> str:
+    """In full: "cuda" is "cuda:0"."""
+    name = str(device)
+    if re.fullmatch(r"cpu(:0)?", name):
+        return "cpu"
+    if not re.fullmatch(r"(cuda|hip)(:\d+)?|sim:\w+", name):
+        raise ValueError(
+            f"device must be 'cpu', 'cuda[:i]', 'hip[:i]' or 'sim:gfx950', not {device!r}"
+        )
+    return name if ":" in name else f"{name}:0"
+
+
+@cache
+def cpu_backend() -> CpuBackend:
+    return CpuBackend(host())
+
+
+@cache
+def open_device(device: str) -> tuple[Backend, Driver | None, Library]:
+    """Its back end, its driver, and the library that has arrays there when no other does."""
+    kind, _, which = device.partition(":")
+    if kind == "cpu":
+        return cpu_backend(), None, NUMPY
+    # A vendor's modules load only when its device is named.
+    if kind == "cuda":
+        from anygemm.backends.nvidia.driver import open_gpu
+    elif kind == "hip":
+        from anygemm.backends.amd.driver import open_gpu
+    else:
+        from anygemm.backends.sim.driver import open_gpu
+    backend = open_gpu(which)
+    return backend, backend.driver, DeviceMemory(backend.driver, device)
+
+
+class Site:
+    """A device, and the array library that a call's results belong to."""
+
+    def __init__(self, device: str, library: Library) -> None:
+        self.device, self.library = device, library
+        self.backend, self.driver, fallback = open_device(device)
+        self.memory = library if library.reaches(device) else fallback
+        """Whose allocator and stream are used."""
+
+    def stream(self) -> int:
+        return 0 if self.driver is None else self.memory.stream(self.device)
+
+    def empty(self, shape: Shape, dtype: DType) -> View:
+        return self.memory.view(self.memory.allocator(shape, dtype, self.device)())
+
+    def plans(self, problem: Problem) -> Iterator[Plan]:
+        found = [Plan("nothing", "the result is empty", ())] if problem.is_empty else None
+        for plan in found or self.backend.solutions(problem):
+            yield replace(plan, problem=str(problem), device=self.device)
+
+    def runner(self, plan: Plan, others: Sequence[Library] = ()) -> Callable[[Given], None]:
+        """Takes every slot but the workspace. `others` own some of the operands."""
+        launchers = [self.backend.launcher(step) for step in plan.steps if step.blocks]
+        memory, driver, device = self.memory, self.driver, self.device
+        allocate = plan.workspace and memory.allocator((plan.workspace,), dtypes.uint8, device)
+        strangers = [x for x in set(others) if x is not memory and not x.waits and driver]
+
+        def run(given: Given) -> None:
+            workspace = allocate() if allocate else None
+            given += (0 if workspace is None else memory.pointer(workspace),)
+            if driver is None:
+                for launch in launchers:
+                    launch(given, 0)
+                return
+            stream = memory.stream(device)
+            for library in strangers:
+                driver.order(library.stream(device), stream)
+            for launch in launchers:
+                launch(given, stream)
+            for library in strangers:
+                driver.order(stream, library.stream(device))
+            if memory.waits:
+                driver.wait(stream)
+
+        return run
+
+    def run(self, plan: Plan, **views: View | None) -> None:
+        """Views go by their slots' names."""
+        given = (views.get(slot.name.lower()) for slot in Slot if slot is not Slot.WORKSPACE)
+        libraries = [view.spec.library for view in views.values() if view]
+        self.runner(plan, libraries)(tuple(view.pointer if view else 0 for view in given))
+
+    def arrival(self, spec: Spec) -> Spec:
+        """What `bring` makes of an array: compact, with its axes in the same order in memory."""
+        if spec.device == self.device:
+            return spec
+        order = sorted(range(len(spec.shape)), key=lambda axis: -abs(spec.strides[axis]))
+        held = tuple(spec.shape[axis] if spec.strides[axis] else 1 for axis in order)
+        strides = dict(zip(order, packed_strides(held, spec.dtype.itemsize), strict=True))
+        kept = tuple(strides[axis] * bool(stride) for axis, stride in enumerate(spec.strides))
+        return spec_of(spec.dtype, spec.shape, kept, self.device, self.memory)
+
+    def bring(self, view: View) -> View:
+        """Copies an array here, if it is elsewhere."""
+        if view.spec.device == self.device:
+            return view
+        spec = self.arrival(view.spec)
+        staged = np.empty(spec.span[1], np.uint8)
+        distinct = tuple(slice(None if stride else 1) for stride in spec.strides)
+        as_numpy(View(spec, staged.ctypes.data, staged))[distinct] = to_numpy(view)[distinct]
+        held = self.empty(staged.shape, dtypes.uint8)
+        if self.driver is None:
+            as_numpy(held)[...] = staged
+        elif staged.size:
+            self.driver.upload(held.pointer, staged.ctypes.data, staged.size, self.stream())
+        return View(spec, held.pointer, held.owner)
+
+    def deliver(self, result: View, to_host: bool = False) -> Any:
+        """A new array, in the library's own terms. If that cannot be here, it is on the host."""
+        if self.memory is self.library and not to_host:
+            return result if isinstance(self.library, DeviceMemory) else result.owner
+        library = self.library if self.library.reaches("cpu") else NUMPY
+        array = library.allocator(result.spec.shape, result.spec.dtype, "cpu")()
+        as_numpy(library.view(array))[...] = to_numpy(result)
+        return array
+
+
+site = lru_cache(maxsize=None)(Site)
+
+
+def to_numpy(view: View) -> NDArray[Any]:
+    """A copy, unless it is on the host."""
+    spec = view.spec
+    place = site(spec.device, spec.library)
+    if place.driver is None:
+        return as_numpy(view)
+    low, high = spec.span
+    staged = np.empty(high - low, np.uint8)
+    if staged.size:
+        place.driver.download(staged.ctypes.data, view.pointer + low, staged.size, place.stream())
+    return as_numpy(View(spec, staged.ctypes.data - low, staged))

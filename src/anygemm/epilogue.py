@@ -1,0 +1,139 @@
+"""An epilogue as a tree of operations, recorded by calling a Python function."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from numbers import Real
+from typing import Any, NamedTuple
+
+
+class Expression(NamedTuple):
+    name: str
+    """"input", "constant", or an operation as NumPy names it."""
+    operands: tuple[Any, ...] = ()
+
+    def walk(self) -> Iterator[Expression]:
+        yield self
+        if self.name != "constant":
+            for operand in self.operands:
+                yield from operand.walk()
+
+
+INPUT = Expression("input")
+NAMED = ("relu", "gelu", "gelu_tanh", "silu")
+
+COMPARISONS = {
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+}
+EXACT_ON_INTEGERS = (
+    *COMPARISONS,
+    *("input", "constant", "add", "subtract", "multiply", "negative", "absolute", "square"),
+    *("maximum", "minimum", "where", "relu", "logical_and", "logical_or", "logical_not"),
+)
+OPERATIONS = (
+    *EXACT_ON_INTEGERS,
+    *NAMED,
+    *("divide", "power", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "erfc"),
+)
+_OTHER_NAMES = {"abs": "absolute", "fabs": "absolute", "neg": "negative", "expit": "sigmoid"}
+_MAX_BRANCHES = 8
+
+
+def traced(epilogue: str | Callable[[Any], Any]) -> Expression:
+    """A function is traced at every call, since what it closes over may have changed."""
+    if callable(epilogue):
+        return _explore(epilogue, ())
+    if not isinstance(epilogue, str) or epilogue not in NAMED:
+        raise ValueError(f"epilogue must be a function or one of {NAMED}, not {epilogue!r}")
+    return Expression(epilogue, (INPUT,))
+
+
+class _Undecided(BaseException):
+    """The function branched on its value. It is run again for each way."""
+
+
+def _explore(function: Callable[[Any], Any], decisions: tuple[bool, ...]) -> Expression:
+    if len(decisions) > _MAX_BRANCHES:
+        raise ValueError(f"epilogue branches more than {_MAX_BRANCHES} deep; it may not loop on x")
+    try:
+        return _expression(function(Symbol(INPUT, list(decisions))))
+    except _Undecided as branch:
+        arms = (_explore(function, (*decisions, way)) for way in (True, False))
+        return Expression("where", (branch.args[0], *arms))
+
+
+def _expression(x: Any) -> Expression:
+    if isinstance(x, Symbol):
+        return x.expression
+    if isinstance(x, Real) or getattr(x, "shape", None) == ():
+        # As text, so that -0.0 and NaN are keys like any other.
+        return Expression("constant", (float(x).hex(),))
+    raise TypeError(f"epilogue may use only its value and real numbers, not {type(x).__name__}")
+
+
+def _method(name: str) -> Callable[..., Symbol]:
+    return lambda self, *others: self.apply(name, self, *others)
+
+
+def _reflected(name: str) -> Callable[[Symbol, Any], Symbol]:
+    return lambda self, other: self.apply(name, other, self)
+
+
+class Symbol:
+    """What an epilogue is called with. It takes operators, `if`, and NumPy's functions."""
+
+    def __init__(self, expression: Expression, decisions: list[bool]) -> None:
+        self.expression = expression
+        self._decisions = decisions
+
+    def apply(self, name: str, *operands: Any) -> Symbol:
+        if name in ("clip", "clamp"):
+            return operands[0].clip(*operands[1:])  # type: ignore[no-any-return]
+        name = _OTHER_NAMES.get(name, name)
+        if name not in OPERATIONS:
+            known = ", ".join(sorted(set(OPERATIONS) - {"input", "constant"}))
+            raise TypeError(f"epilogue calls {name}, which kernels lack; they have {known}")
+        return Symbol(Expression(name, tuple(map(_expression, operands))), self._decisions)
+
+    __add__, __radd__ = _method("add"), _reflected("add")
+    __sub__, __rsub__ = _method("subtract"), _reflected("subtract")
+    __mul__, __rmul__ = _method("multiply"), _reflected("multiply")
+    __truediv__, __rtruediv__ = _method("divide"), _reflected("divide")
+    __pow__, __rpow__ = _method("power"), _reflected("power")
+    __neg__, __abs__ = _method("negative"), _method("absolute")
+    __lt__, __le__ = _method("less"), _method("less_equal")
+    __gt__, __ge__ = _method("greater"), _method("greater_equal")
+    __eq__, __ne__ = _method("equal"), _method("not_equal")  # type: ignore[assignment]
+    __and__, __or__ = _method("logical_and"), _method("logical_or")
+    __invert__ = _method("logical_not")
+    abs, exp, log, sqrt = map(_method, ("absolute", "exp", "log", "sqrt"))
+    tanh, sigmoid, relu, erf = map(_method, ("tanh", "sigmoid", "relu", "erf"))
+
+    def clip(self, min: Any = None, max: Any = None) -> Symbol:
+        raised = self if min is None else self.apply("maximum", self, min)
+        return raised if max is None else self.apply("minimum", raised, max)
+
+    clamp = clip
+
+    def __bool__(self) -> bool:
+        if not self._decisions:
+            raise _Undecided(self.expression)
+        return self._decisions.pop(0)
+
+    def __float__(self) -> float:
+        raise TypeError("epilogue needs a float from its value; use numpy.exp for math.exp, etc.")
+
+    def __array_ufunc__(self, function: Any, method: str, *operands: Any) -> Symbol:
+        return self.apply(function.__name__, *operands)
+
+    def __array_function__(self, function: Any, types: Any, operands: Any, options: Any) -> Symbol:
+        if function.__name__ == "clip":
+            named = {name.removeprefix("a_"): limit for name, limit in options.items()}
+            return self.clip(*operands[1:], **named)
+        return self.apply(function.__name__, *operands)

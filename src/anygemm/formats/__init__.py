@@ -1,0 +1,52 @@
+"""What numbers mean: elements, scales, blocks and packing. NumPy only."""
+
+from anygemm.formats.format import FORMATS, MAX_EXTENT, Format, as_format
+from anygemm.formats.packing import pack, packed_length, unpack
+from anygemm.formats.types import (
+    BYTE_SCALES,
+    ELEMENTS,
+    FixedPointType,
+    NumberType,
+    ScaleType,
+    decode,
+    e2m1,
+    e2m3,
+    e3m2,
+    e4m3,
+    e4m3fnuz,
+    e5m2,
+    e5m2fnuz,
+    e8m0,
+    encode,
+    int8,
+    ue4m3,
+    ue5m3,
+)
+
+__all__ = [
+    "BYTE_SCALES",
+    "ELEMENTS",
+    "FORMATS",
+    "MAX_EXTENT",
+    "FixedPointType",
+    "Format",
+    "NumberType",
+    "ScaleType",
+    "as_format",
+    "decode",
+    "e2m1",
+    "e2m3",
+    "e3m2",
+    "e4m3",
+    "e4m3fnuz",
+    "e5m2",
+    "e5m2fnuz",
+    "e8m0",
+    "encode",
+    "int8",
+    "pack",
+    "packed_length",
+    "ue4m3",
+    "ue5m3",
+    "unpack",
+]

@@ -1,0 +1,108 @@
+"""Arguments, pointers and shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from anygemm.lang.trace import Argument, current
+from anygemm.lang.types import Type, global_address, i32, i64, shared_address, u8
+from anygemm.lang.values import Index, Operand, Value, as_value, emit, round_up
+
+
+@dataclass(frozen=True, eq=False)
+class Pointer:
+    """An address, and the type of what is there. `+` and `[]` count elements."""
+
+    address: Value
+    type: Type
+
+    def __add__(self, elements: Index) -> Pointer:
+        if isinstance(elements, Value) and self.address.type == global_address:
+            elements = elements.to(i64)
+        return self.advance(elements * self.type.size)
+
+    def __getitem__(self, index: Index) -> Value:
+        return (self + index).load()
+
+    def __setitem__(self, index: Index, value: Operand) -> None:
+        (self + index).store(value)
+
+    def advance(self, bytes: Index) -> Pointer:
+        width = i64 if self.address.type == global_address else i32
+        offset = as_value(bytes, width).to(width)
+        return Pointer(emit("advance", self.address.type, self.address, offset), self.type)
+
+    def cast(self, type: Type) -> Pointer:
+        return Pointer(self.address, type)
+
+    def load(self, length: int = 1, *, align: int = 0, mask: Value | None = None) -> Value:
+        """`length` elements. Those that `mask` leaves out are not touched, and read as 0.
+
+        `align` is in bytes. By default a GPU takes the vector to be aligned as a whole, up
+        to 16 bytes, and a CPU assumes nothing.
+        """
+        type = self.type.x(length)
+        masks = () if mask is None else (mask,)
+        return emit("load", type, self.address, *masks, detail=align or _natural_alignment(type))
+
+    def store(self, value: Operand, *, align: int = 0, mask: Value | None = None) -> None:
+        value = self._checked(value)
+        operands = (self.address, value) if mask is None else (self.address, value, mask)
+        registers = tuple(operand.register for operand in operands)
+        current().record("store", (), registers, align or _natural_alignment(value.type))
+
+    def atomic(self, operation: str, value: Operand) -> Value:
+        """Applies "add", "max" or "exchange" in one step, and gives what was there."""
+        return emit("atomic", self.type, self.address, self._checked(value), detail=operation)
+
+    def compare_and_swap(self, expected: Operand, new: Operand) -> Value:
+        """Gives what was there."""
+        operands = (self._checked(expected), self._checked(new))
+        return emit("compare_and_swap", self.type, self.address, *operands)
+
+    def observe(self) -> Value:
+        """A load of what other threads may be changing."""
+        return emit("observe", self.type, self.address)
+
+    def _checked(self, value: Operand) -> Value:
+        value = as_value(value, self.type)
+        if value.type.element != self.type:
+            raise TypeError(f"cannot store {value.type} through a pointer to {self.type}")
+        return value
+
+
+def argument(name: str, type: Type, *, record_bytes: int = 0) -> Value:
+    """The kernel's argument of that name. The first use declares it."""
+    kernel = current()
+    if name not in kernel.arguments:
+        kernel.arguments[name] = Argument(
+            name, kernel.register(type, is_argument=True), record_bytes
+        )
+    return Value(kernel.arguments[name].register)
+
+
+def pointer_argument(name: str, type: Type = u8) -> Pointer:
+    return Pointer(argument(name, global_address), type)
+
+
+def shared(type: Type, count: int, *, align: int = 16) -> Pointer:
+    """An array that the threads of one block share."""
+    kernel = current()
+    start = round_up(kernel.shared_top, align)
+    kernel.shared_top = start + count * type.size
+    kernel.shared_bytes = max(kernel.shared_bytes, kernel.shared_top)
+    return Pointer(emit("shared", shared_address), type).advance(start)
+
+
+@contextmanager
+def shared_scope() -> Iterator[None]:
+    """Shared arrays made inside give their room to those made afterwards."""
+    top = current().shared_top
+    yield
+    current().shared_top = top
+
+
+def _natural_alignment(type: Type) -> int:
+    return min(type.size & -type.size, 16) if current().target.is_gpu else 1

@@ -1,0 +1,33 @@
+"""Where a thread stands in its launch. On a CPU, a block is a task and has one thread."""
+
+from anygemm.lang.trace import current
+from anygemm.lang.types import i32
+from anygemm.lang.values import Value, constant, emit
+
+
+def block() -> Value:
+    return emit("block", i32)
+
+
+def thread() -> Value:
+    """Counted within the block."""
+    return emit("thread", i32) if current().target.is_gpu else constant(0, i32)
+
+
+def lane() -> Value:
+    return thread() % current().target.wave_size
+
+
+def wave() -> Value:
+    return uniform(thread() // current().target.wave_size)
+
+
+def uniform(x: Value) -> Value:
+    """A 32-bit value that all lanes of a wave agree on, so that the compiler knows it."""
+    return emit("uniform", i32, x.view(i32)).view(x.type) if current().target.is_gpu else x
+
+
+def barrier() -> None:
+    """Waits for the whole block, and orders its accesses to shared memory."""
+    if current().target.is_gpu:
+        current().record("barrier", (), ())

@@ -1,0 +1,1 @@
+"""Pieces of kernels, written once in the kernel language for every target."""

@@ -1,0 +1,139 @@
+"""A quantized matrix inside a kernel. Rows and columns here are the stored ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+from anygemm.formats import Format
+from anygemm.lang import (
+    Index,
+    Pointer,
+    Type,
+    Value,
+    argument,
+    as_value,
+    f32,
+    f64,
+    i64,
+    minimum,
+    pointer_argument,
+    u32,
+    vector,
+)
+from anygemm.layout import PANEL, Exponents, Layout
+from anygemm.parts.bits import Bit, move_bits
+from anygemm.parts.dense import Extents, matrix_start
+from anygemm.parts.numbers import decode, decode_scale
+
+
+def header(name: str) -> Pointer:
+    return pointer_argument(name, u32)
+
+
+def exponents(name: str) -> Exponents:
+    words = header(name).load(2)
+    return Exponents.from_header(words.view(words.type.signed))
+
+
+@dataclass(frozen=True, eq=False)
+class PackedMatrix:
+    layout: Layout
+    name: str
+    start: Pointer
+    shape: Extents
+
+    @classmethod
+    def declare(
+        cls, name: str, layout: Layout, shape: Extents, batch: Sequence[Value]
+    ) -> PackedMatrix:
+        return cls(layout, name, matrix_start(name, batch), shape)
+
+    @property
+    def format(self) -> Format:
+        return self.layout.format
+
+    # Codes
+
+    def tile(self, row: Index, column: Index) -> Pointer:
+        tiles = as_value(column // self.layout.span).to(i64)
+        offset = row // PANEL * self._size("panel") + tiles * self.layout.tile_bytes
+        return self.start.advance(offset).cast(Type("uint", 8 * self.layout.word_bytes))
+
+    def word_pointers(self, row: Index, column: Index, strand: Index) -> list[Pointer]:
+        """To each chunk of a strand. `column` is its tile's."""
+        tile, layout = self.tile(row, column), self.layout
+        chunks = range(0, layout.words, layout.chunk_words)
+        return [tile.advance(layout.word_offset(row % PANEL, strand, word)) for word in chunks]
+
+    @property
+    def words_type(self) -> Type:
+        return u32.x(self.layout.words)
+
+    def load_words(self, row: Index, column: Index, strand: Index) -> Value:
+        pointers = self.word_pointers(row, column, strand)
+        return vector([pointer.load(self.layout.chunk_words) for pointer in pointers]).to(u32)
+
+    def store_codes(self, row: Index, column: Index, strand: Index, codes: Value) -> None:
+        words = move_bits(codes, _code_to_word_bits(self.layout), self.layout.words)
+        chunks = words.split(self.layout.chunk_words)
+        for pointer, chunk in zip(self.word_pointers(row, column, strand), chunks, strict=True):
+            pointer.store(chunk.to(pointer.type))
+
+    def codes(self, words: Value) -> Value:
+        moves = ((new, old) for old, new in _code_to_word_bits(self.layout))
+        return move_bits(words, moves, len(self.layout.columns))
+
+    # Scales
+
+    def scale_pointer(self, grid_row: Index, grid_column: Index) -> Pointer:
+        offset = self._size("scales_at") + grid_row // PANEL * self._size("scale_panel")
+        panel = self.start.advance(offset).cast(Type("uint", 8 * self.format.scale_dtype.itemsize))
+        return panel + self.layout.scale_index(grid_row % PANEL, as_value(grid_column).to(i64))
+
+    def scale_of(self, row: Index, column: Index) -> Pointer:
+        """Past the edge, it is the edge's."""
+        row, column = (minimum(at, n - 1) for at, n in zip((row, column), self.shape, strict=True))
+        return self.scale_pointer(row // self.format.block_rows, column // self.format.block_length)
+
+    def load_scales(self, row: Index, column: Index, strand: Index) -> Value:
+        """The code for each of a strand's `scale_groups`."""
+        layout = self.layout
+        first = column + strand * layout.strand_step
+        pointers = (self.scale_of(row, first + layout.columns[g[0]]) for g in layout.scale_groups)
+        return vector([pointer.load() for pointer in pointers]).to(u32)
+
+    def per_slot(self, per_group: Value) -> Value:
+        group_of = {slot: i for i, group in enumerate(self.layout.scale_groups) for slot in group}
+        return per_group[[group_of[slot] for slot in sorted(group_of)]]
+
+    def tensor_scale(self) -> Pointer:
+        return self.start.advance(self._size("tensor_scale_at")).cast(f32)
+
+    def exact_values(self, words: Value, scales: Value, type: Type = f64) -> Value:
+        """Of a strand, whatever its scales are; without the tensor scale."""
+        factors = decode_scale(scales, self.format.scale).to(type)
+        return decode(self.codes(words), self.format.element).to(type) * self.per_slot(factors)
+
+    # Strands
+
+    def runs(self, column: Index, strand: Index, longest: int) -> list[tuple[Index, slice]]:
+        """The column and the slots of each run of neighbours in a strand."""
+        layout = self.layout
+        length, first = min(layout.run, longest), column + strand * layout.strand_step
+        starts = range(0, len(layout.columns), length)
+        return [(first + layout.columns[slot], slice(slot, slot + length)) for slot in starts]
+
+    def gather(self, load: Callable[[Index, int], Value], column: Index, strand: Index) -> Value:
+        """A strand's slots, from a function that loads a run of a row."""
+        runs = self.runs(column, strand, len(self.layout.columns))
+        return vector([load(at, slots.stop - slots.start) for at, slots in runs])
+
+    def _size(self, field: str) -> Value:
+        return argument(f"{self.name}_{field}", i64)
+
+
+def _code_to_word_bits(layout: Layout) -> list[tuple[Bit, Bit]]:
+    every = product(range(len(layout.columns)), range(layout.format.element.bits))
+    return [(bit, divmod(layout.bit(*bit), 8 * layout.word_bytes)) for bit in every]

@@ -1,0 +1,178 @@
+"""A problem inside a kernel, and the tile of it that a piece of work covers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from anygemm.lang import (
+    Index,
+    Value,
+    Variable,
+    argument,
+    ceil_div,
+    clamp,
+    constant,
+    i32,
+    i64,
+    loop,
+    minimum,
+    when,
+    where,
+)
+from anygemm.layout import PANEL, Exponents
+from anygemm.operand import Arguments, DenseKind, Kind
+from anygemm.parts.decoding import Decoding, is_ordinary
+from anygemm.parts.dense import batch_digits, matrix_start
+from anygemm.parts.factors import Factor, PackedFactor, declare_factor
+from anygemm.parts.numbers import PART_TYPES
+from anygemm.parts.output import Output, Rows, is_zero, scalar
+from anygemm.parts.packed import exponents
+from anygemm.problem import Problem, ProblemKind
+
+Decodings = tuple[Decoding | None, Decoding | None]
+CAREFUL: Decodings = (None, None)
+"""Takes any scales, and sums in float64."""
+
+BAND = 8
+"""Tiles are dealt out down a band of this many, then across, so that neighbours share operands."""
+
+
+def count_tiles(problem: Problem, rows: int, columns: int) -> int:
+    return _tiles_down(problem, rows) * ceil_div(problem.n, columns) * _matrices(problem)
+
+
+def tile_arguments(problem: Problem, rows: int, columns: int, name: str = "tiles") -> Arguments:
+    """What `Product.tile` needs, for tiles of this shape."""
+    count = count_tiles(problem, rows, columns)
+    if count >= 1 << 31:
+        raise ValueError(f"the result has too many tiles ({count}); split the batch")
+    down, across = _tiles_down(problem, rows), ceil_div(problem.n, columns)
+    return {name: count, f"{name}_down": down, f"{name}_across": across}
+
+
+def _matrices(problem: Problem) -> int:
+    return 1 if problem.sizes else math.prod(problem.batch)
+
+
+def _tiles_down(problem: Problem, rows: int) -> int:
+    if not problem.sizes:
+        return ceil_div(problem.m, rows)
+    # Each group that has rows, and the spare rows, may end in a tile of their own.
+    groups = min(problem.batch[0] + 1, problem.m)
+    padded = problem.m + groups * (_row_alignment(problem.a.kind) - 1)
+    return (padded + groups * (rows - 1)) // rows
+
+
+def _row_alignment(a: Kind) -> int:
+    """A tile's first row is a multiple of this, even where a group's is not."""
+    if isinstance(a, DenseKind):
+        return 16 // a.dtype.itemsize if a.aligned and a.axis == 0 else 1
+    return a.layout.span if a.transposed else PANEL
+
+
+@dataclass(frozen=True, eq=False)
+class Tile:
+    row: Value
+    column: Value
+    stop_row: Value
+    """Of the matrix, or of the group."""
+    k_start: Value
+    k_stop: Value
+    batch: list[Value]
+    a: Factor
+    b: Factor
+    _product: Product
+    _group: Rows | None
+
+    @property
+    def is_grouped(self) -> bool:
+        return self._group is not None
+
+    def output(self, extra_shift: int = 0) -> Output:
+        product = self._product
+        scaled = [x.matrix for x in (self.a, self.b) if isinstance(x, PackedFactor)]
+        tensor_scales = [x.tensor_scale().load() for x in scaled if x.format.tensor_scale]
+        shape, shift = (self.stop_row, product.n), sum(product.shifts) + extra_shift
+        return Output(product.kind, shape, self.batch, tensor_scales, shift, self._group)
+
+
+class Product:
+    """Make it only once the operands may be read: it looks at their headers."""
+
+    def __init__(self, kind: ProblemKind, decodings: Decodings, tiles: str = "tiles") -> None:
+        self.kind, self.decodings, self._tiles = kind, decodings, tiles
+        self.m, self.n, self.k = (argument(name, i32) for name in "mnk")
+        self._scales: list[tuple[Decoding, Exponents]] = []
+        self.shifts: list[Any] = [0, 0]
+        for i, decoding in enumerate(decodings):
+            if decoding is not None:
+                self._scales.append((decoding, exponents("ab"[i])))
+                self.shifts[i] = decoding.shift(self._scales[-1][1])
+
+    @property
+    def tile_count(self) -> Value:
+        return argument(self._tiles, i32)
+
+    @property
+    def is_ordinary(self) -> Value | None:
+        """Whether the decodings are exact for these operands; None if they are dense."""
+        return is_ordinary(self._scales) if self._scales else None
+
+    def tile(self, index: Value, rows: Index, columns: Index) -> Tile:
+        kind = self.kind
+        down, across = (argument(f"{self._tiles}_{side}", i32) for side in ("down", "across"))
+        batch = batch_digits(index // (down * across), kind.batch_rank)
+        if kind.batch_rank:
+            index %= down * across
+        band = index // (across * BAND) * BAND
+        within, height = index - band * across, minimum(down - band, BAND)
+        tile_row, column = band + within % height, within // height * columns
+
+        row, stop_row, group = tile_row * rows, self.m, None
+        k_start, k_stop = constant(0, i32), self.k
+        if kind.sizes is not None:
+            batch[0], row, stop_row, group = self._find_group(tile_row, rows)
+            k_stop = where(group.are_spare, 0, k_stop)
+        if kind.split:
+            length = argument("split_length", i32)
+            k_start, k_stop = batch[0] * length, minimum(k_stop, (batch[0] + 1) * length)
+        if kind.alpha is not None:
+            k_stop = where(is_zero(scalar("alpha", kind.alpha), kind), k_start, k_stop)
+        a, b = (self._factor(i, batch) for i in range(2))
+        return Tile(row, column, stop_row, k_start, k_stop, batch, a, b, self, group)
+
+    def _factor(self, which: int, batch: list[Value]) -> Factor:
+        return declare_factor(
+            "ab"[which],
+            self.kind.b if which else self.kind.a,
+            (self.n if which else self.m, self.k),
+            batch,
+            is_complex=self.kind.is_complex,
+            decoding=self.decodings[which],
+            shift=self.shifts[which],
+        )
+
+    def _find_group(self, tile_row: Value, rows: Index) -> tuple[Value, Value, Value, Rows]:
+        """Walks the sizes to the group that holds a tile. Sizes that overrun A are cut short."""
+        assert self.kind.sizes is not None
+        sizes = matrix_start("sizes", []).cast(PART_TYPES[self.kind.sizes])
+        groups, alignment = argument("batch0", i32), _row_alignment(self.kind.a)
+        group, first, stop, skip = Variable(0), Variable(0), Variable(0), Variable(tile_row)
+        start, tiles_before = Variable(0), Variable(0)
+        with loop(0, groups) as each:
+            size = sizes.advance(each * argument("sizes_stride1", i64)).load()
+            end = start.value + clamp(size, 0, self.m - start.value).to(i32)
+            tiles = ceil_div(end - start.value // alignment * alignment, rows)
+            tiles_through = tiles_before.value + where(end > start.value, tiles, 0)
+            with when((tiles_before.value <= tile_row) & (tile_row < tiles_through)):
+                group.value, first.value, stop.value = each, start.value, end
+                skip.value = tile_row - tiles_before.value
+            start.value, tiles_before.value = end, tiles_through
+        are_spare = tile_row >= tiles_before.value
+        with when(are_spare):
+            first.value, stop.value = start.value, self.m
+            skip.value = tile_row - tiles_before.value
+        row = first.value // alignment * alignment + skip.value * rows
+        return group.value, row, stop.value, Rows(first.value, are_spare)

@@ -1,0 +1,261 @@
+"""Quantizing as kernels, bit for bit as `formats.blocks` defines it.
+
+Each function is one thread's work. They run in the order of this file, with a workspace of
+64-bit words for each matrix: its greatest magnitude, each block's, then the errors of `mse`.
+A format whose blocks lie within a tile's row needs only the last, `encode_rows`.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from anygemm.formats import Format, NumberType, blocks, dtypes
+from anygemm.formats.blocks import ERROR_UNIT, FLOAT32_MAX, FLOAT32_TINY
+from anygemm.lang import (
+    COLUMNS,
+    Index,
+    Pointer,
+    Type,
+    Value,
+    Variable,
+    argument,
+    ceil_div,
+    clamp,
+    constant,
+    f32,
+    f64,
+    fold,
+    i32,
+    i64,
+    loop,
+    maximum,
+    minimum,
+    pointer_argument,
+    u32,
+    u64,
+    vector,
+    when,
+    where,
+)
+from anygemm.lang.math import exponent_of
+from anygemm.layout import PANEL, Layout
+from anygemm.parts.dense import DenseMatrix, batch_digits
+from anygemm.parts.numbers import decode_finite, decode_scale, encode_finite, widen
+from anygemm.parts.packed import PackedMatrix
+from anygemm.parts.strands import Job, digits, find_strand, note_strand, raise_to, shape
+
+
+def granule(format: Format) -> int:
+    """A run of this many, from a multiple of it, lies in one block."""
+    return math.gcd(format.block_length, 32)
+
+
+def words_per_block(format: Format, rule: str | None) -> int:
+    return 1 + (rule == "mse") * len(blocks.candidate_steps(format.scale))
+
+
+def is_one_pass(layout: Layout, rule: str | None) -> bool:
+    format = layout.format
+    in_a_row = format.block_rows == 1 and layout.span % format.block_length == 0
+    return in_a_row and format.block_length >= 8 and rule != "mse" and not format.tensor_scale
+
+
+class _Workspace(NamedTuple):
+    start: Pointer
+    stride: int
+
+    @classmethod
+    def of(cls, matrix: Value, format: Format, rule: str | None) -> _Workspace:
+        start = pointer_argument("workspace", u64) + matrix * argument("workspace_words", i64)
+        return cls(start, words_per_block(format, rule))
+
+    def block(self, row: Value, column: Value) -> Pointer:
+        return self.start + (
+            1 + (row.to(i64) * argument("grid_columns", i32) + column) * self.stride
+        )
+
+    def tensor_scale(self, format: Format) -> Value:
+        if not format.tensor_scale:
+            return constant(1, f64)
+        top = self.start.load().view(f64)
+        rounded = (top / blocks.tensor_scale_divisor(format)).to(f32).to(f64)
+        return where(top > 0, maximum(rounded, FLOAT32_TINY), 1.0)
+
+
+def measure_blocks(index: Value, job: Job, rule: str | None) -> None:
+    x, _, block = _load_granule(index, job, rule)
+    greatest = _greatest_magnitude(x).to(f64).view(u64)
+    format = job.layout.format
+    if format.block == (1, granule(format)):
+        block.store(greatest)
+    else:
+        raise_to(block, greatest)
+
+
+def measure_matrices(index: Value, job: Job, rule: str | None) -> None:
+    column, row, matrix = digits(index, argument("grid_columns", i32), argument("grid_rows", i32))
+    workspace = _Workspace.of(matrix, job.layout.format, rule)
+    raise_to(workspace.start, _usable(workspace.block(row, column).load().view(f64)).view(u64))
+
+
+def measure_errors(index: Value, job: Job, rule: str | None) -> None:
+    format = job.layout.format
+    x, workspace, block = _load_granule(index, job, rule)
+    x = clamp(x.to(f64), -FLOAT32_MAX, FLOAT32_MAX)
+    greatest, outer = _usable(block.load().view(f64)), workspace.tensor_scale(format)
+    first = _first_choice(greatest, outer, format, rule)
+    with when(greatest > 0), loop(0, workspace.stride - 1) as candidate:
+        divisor = _value(_candidate(first, candidate, outer, format), format) * outer
+        codes = encode_finite(x / divisor, format.element)
+        miss = (x - decode_finite(codes, format.element).to(f64) * divisor) / greatest
+        error = fold(lambda a, b: a + b, (miss * miss * (1 / ERROR_UNIT)).to(u64))
+        (block + (1 + candidate)).atomic("add", error)
+
+
+def choose_scales(index: Value, job: Job, rule: str | None) -> None:
+    """One block of the padded grid."""
+    format = job.layout.format
+    padded = argument("padded_grid_columns", i32), argument("padded_grid_rows", i32)
+    column, row, matrix = digits(index, *padded)
+    target = PackedMatrix.declare("y", job.layout, shape(), batch_digits(matrix, job.batch_rank))
+    workspace, code = _Workspace.of(matrix, format, rule), Variable(0)
+    outer = workspace.tensor_scale(format)
+    with when((row < argument("grid_rows", i32)) & (column < argument("grid_columns", i32))):
+        block = workspace.block(row, column)
+        greatest = block.load().view(f64)
+        first = _first_choice(_usable(greatest), outer, format, rule)
+        code.value = first
+        if rule == "mse":
+            least = Variable(block[1])
+            with (
+                loop(1, workspace.stride - 1) as candidate,
+                when(block[1 + candidate] < least.value),
+            ):
+                least.value = block[1 + candidate]
+                code.value = _candidate(first, candidate, outer, format)
+        code.value = _or_nan(code.value, greatest, format)
+    place = target.scale_pointer(row, column)
+    place.store(code.value.to(place.type))
+    if format.tensor_scale:
+        with when((row == 0) & (column == 0)):
+            target.tensor_scale().store(outer.to(f32))
+
+
+def encode_strands(index: Value, job: Job) -> None:
+    _, batch, row, column, strand = find_strand(index, job)
+    source = DenseMatrix.declare("x", job.dense, shape(), batch)
+    target = PackedMatrix.declare("y", job.layout, shape(), batch)
+    bits = target.gather(lambda at, n: source.load(row, at, n, COLUMNS), column, strand)
+    scales = target.load_scales(row, column, strand)
+    _encode_strand(_widened(bits, job), scales, target, row, column, strand)
+
+
+def encode_rows(index: Value, job: Job, rule: str | None) -> None:
+    """One row of a tile, scales and all."""
+    layout, format, (rows, columns) = job.layout, job.layout.format, shape()
+    row, tile, panel, matrix = digits(
+        index, PANEL, ceil_div(columns, layout.span), ceil_div(rows, PANEL)
+    )
+    row, column, batch = (
+        panel * PANEL + row,
+        tile * layout.span,
+        batch_digits(matrix, job.batch_rank),
+    )
+    source = DenseMatrix.declare("x", job.dense, shape(), batch)
+    target = PackedMatrix.declare("y", layout, shape(), batch)
+
+    x = _widened(source.load(row, column, layout.span, COLUMNS), job)
+    scales = []
+    for i, block in enumerate(x.split(format.block_length)):
+        greatest = _greatest_magnitude(block).to(f64)
+        code = _first_choice(_usable(greatest), constant(1, f64), format, rule)
+        scales.append(_or_nan(code, greatest, format).to(u32))
+        place = target.scale_pointer(row, tile * layout.blocks_per_tile + i)
+        place.store(scales[-1].to(place.type))
+    for strand in range(layout.strands):
+        held = [strand * layout.strand_step + at for at in layout.columns]
+        codes = vector([scales[held[g[0]] // format.block_length] for g in layout.scale_groups])
+        _encode_strand(x[held], codes, target, row, column, strand)
+
+
+def _encode_strand(
+    x: Value, scales: Value, target: PackedMatrix, row: Value, column: Value, strand: Index
+) -> None:
+    format = target.format
+    values = decode_scale(scales, format.scale)
+    if x.type.element == f32 and format.scale.mantissa_bits == 0 and not format.tensor_scale:
+        scaled = x * target.per_slot(decode_scale(254 - minimum(scales, 254), format.scale))
+    else:
+        divisors = values.to(f64)
+        if format.tensor_scale:
+            divisors *= target.tensor_scale().load().to(f64)
+        divisors = where(divisors > 0, divisors, 1.0)
+        scaled = clamp(x.to(f64), -FLOAT32_MAX, FLOAT32_MAX) / target.per_slot(divisors)
+    codes = encode_finite(scaled, format.element)
+    codes &= target.per_slot(where(values == values, constant(0xFF, u32), 0))
+    target.store_codes(row, column, strand, codes)
+    note_strand(target, codes, scales)
+
+
+def _load_granule(index: Value, job: Job, rule: str | None) -> tuple[Value, _Workspace, Pointer]:
+    format, (rows, columns) = job.layout.format, shape()
+    length = granule(format)
+    piece, row, matrix = digits(index, ceil_div(columns, length), rows)
+    source = DenseMatrix.declare("x", job.dense, shape(), batch_digits(matrix, job.batch_rank))
+    x = _widened(source.load(row, piece * length, length, COLUMNS), job)
+    workspace = _Workspace.of(matrix, format, rule)
+    block = workspace.block(row // format.block_rows, piece * length // format.block_length)
+    return x, workspace, block
+
+
+def _widened(bits: Value, job: Job) -> Value:
+    type: Type = f64 if job.dense.dtype in (dtypes.float64, dtypes.int32, dtypes.int64) else f32
+    return widen(bits, job.dense.dtype, type)
+
+
+def _greatest_magnitude(x: Value) -> Value:
+    """As integers, NaN is above infinity."""
+    return fold(maximum, abs(x).view(x.type.signed)).view(x.type)
+
+
+def _usable(greatest: Value) -> Value:
+    return where(greatest < math.inf, minimum(greatest, FLOAT32_MAX), 0.0)
+
+
+def _or_nan(code: Value, greatest: Value, format: Format) -> Value:
+    return where(greatest < math.inf, code, blocks.scale_code_limits(format.scale)[2])
+
+
+def _first_choice(greatest: Value, outer: Value, format: Format, rule: str | None) -> Value:
+    element, scale = format.element, format.scale
+    rule = blocks.default_rule(format) if rule == "mse" else rule
+    greatest /= outer
+    if rule is not None:
+        significand = (greatest.view(u64) & (1 << 52) - 1 | 1023 << 52).view(f64)
+        step = (significand >= blocks.step_up_from(element, rule)).to(i32)
+        code = exponent_of(greatest).to(i32) + step + (127 - element.emax)
+    elif isinstance(scale, NumberType):
+        code = encode_finite(greatest / element.max, scale).view(i32)
+    else:
+        code = (greatest / element.max).to(f32).view(i32)
+    least, most, _ = blocks.scale_code_limits(scale)
+    code = where(greatest > 0, clamp(code, least, most), 0)
+    return code - _overflows(code, outer, format).to(i32)
+
+
+def _candidate(first: Value, candidate: Value, outer: Value, format: Format) -> Value:
+    step = constant(0, i32)
+    for i, distance in enumerate(blocks.candidate_steps(format.scale)):
+        step = where(candidate == i, distance, step)
+    least, most, _ = blocks.scale_code_limits(format.scale)
+    code = clamp(first.to(i64) + step, least, most).to(i32)
+    return where(_overflows(code, outer, format), first, code)
+
+
+def _overflows(code: Value, outer: Value, format: Format) -> Value:
+    return _value(code, format) * outer * format.element.max > FLOAT32_MAX
+
+
+def _value(code: Value, format: Format) -> Value:
+    return decode_scale(code.view(u32), format.scale).to(f64)

@@ -1,0 +1,93 @@
+"""The definition of the result in float64, and how far from it a back end may be."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from anygemm.formats import dtypes
+from anygemm.formats.dtypes import DType
+
+Array = NDArray[Any]
+
+_erfc = np.vectorize(math.erfc, otypes=[np.float64])
+
+EPILOGUES: dict[str, Callable[[Array], Array]] = {
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: x / 2 * _erfc(-x / math.sqrt(2)),
+    "gelu_tanh": lambda x: x / (1 + np.exp(-2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+    "silu": lambda x: x / (1 + np.exp(-x)),
+}
+STEEPEST_EPILOGUE = 1.13
+
+UNDERFLOW = 2.0**-120
+"""What one float32 term may lose by being tiny."""
+
+
+class Expected(NamedTuple):
+    value: Array
+    slack: Array
+    """The error allowed before the last rounding."""
+
+    def misses(self, result: Array) -> NDArray[np.bool_]:
+        """The elements of `result` that no number within the slack rounds to."""
+        if np.iscomplexobj(result):
+            real, imaginary = (
+                Expected(part(self.value), self.slack) for part in (np.real, np.imag)
+            )
+            return real.misses(result.real) | imaginary.misses(result.imag)
+        with np.errstate(invalid="ignore", over="ignore"):
+            slack = np.where(np.isfinite(self.value), self.slack, 0)
+            low, high = (rounded(self.value + s, result.dtype) for s in (-slack, slack))
+            got = result.astype(np.float64)
+            return np.where(np.isnan(self.value), ~np.isnan(got), ~((low <= got) & (got <= high)))
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def product(
+    a: ArrayLike,
+    b: ArrayLike,
+    c: ArrayLike | None = None,
+    *,
+    alpha: complex = 1,
+    beta: complex = 1,
+    epilogue: str | None = None,
+    sums: DType = dtypes.float32,
+) -> Expected:
+    """`a` and `b` hold exact values: dequantize them to float64."""
+    a, b = _wide(a), _wide(b)
+    if alpha == 0:
+        a, b = np.zeros_like(a), np.zeros_like(b)
+    value, size = alpha * (a @ b), abs(alpha) * (np.abs(a) @ np.abs(b))
+    if c is not None and beta != 0:
+        value, size = value + beta * _wide(c), size + np.abs(beta * _wide(c))
+    terms = a.shape[-1] * (1 + np.iscomplexobj(value))
+    # A whole unit in the last place for each term, since matrix instructions may truncate.
+    slack = (terms + 8) * float(np.finfo(sums).eps) * size
+    if sums == dtypes.float32:
+        slack += terms * abs(alpha) * UNDERFLOW
+    if epilogue is not None:
+        value, slack = EPILOGUES[epilogue](value), slack * STEEPEST_EPILOGUE
+    return Expected(np.asarray(value), np.asarray(slack))
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def rounded(x: Array, dtype: DType) -> Array:
+    """Float64 values rounded once to a type. FP8 saturates, and int32 wraps."""
+    if dtype == dtypes.int32:
+        return np.rint(x).astype(np.int64).astype(dtype).astype(np.float64)
+    if dtype in dtypes.FP8:
+        return dtypes.FP8[dtype].values[dtypes.FP8[dtype].encode(x)]
+    info = ml_dtypes.finfo(dtype)
+    exponent = np.maximum(np.frexp(x)[1] - 1, info.minexp) - info.nmant
+    nearest = np.ldexp(np.rint(np.ldexp(x, -exponent)), exponent)
+    return np.where(np.abs(nearest) > float(info.max), x * np.inf, nearest)
+
+
+def _wide(x: ArrayLike) -> Array:
+    return np.asarray(x).astype(np.complex128 if np.iscomplexobj(x) else np.float64)
