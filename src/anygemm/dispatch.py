@@ -157,3 +157,10 @@ def to_numpy(view: View) -> NDArray[Any]:
     if staged.size:
         place.driver.download(staged.ctypes.data, view.pointer + low, staged.size, place.stream())
     return as_numpy(View(spec, staged.ctypes.data - low, staged))
+
+
+def gpus() -> list[str]:
+    """The real ones that this process can use."""
+    from anygemm.backends.nvidia import driver as nvidia
+
+    return [f"cuda:{index}" for index in range(nvidia.device_count())]

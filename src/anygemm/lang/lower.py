@@ -51,6 +51,7 @@ class _Lowering:
         self.lines: list[str] = []
         self.declarations: dict[str, None] = {}
         self.counter = 0
+        self.wave: str | None = None
 
     def module(self) -> str:
         kernel = self.kernel
@@ -291,13 +292,23 @@ class _Lowering:
         name = "nvvm.read.ptx.sreg.tid.x" if self.nvidia else "amdgcn.workitem.id.x"
         return self.compute(f"call range(i32 0, {self.kernel.threads}) i32 @llvm.{name}()")
 
+    def op_wave(self, op: Op) -> str:
+        """Found once, at the start, where every lane is there to agree on it."""
+        if self.wave is None:
+            body, self.lines = self.lines, self.entry
+            number = self.compute(f"udiv i32 {self.op_thread(op)}, {self.kernel.target.wave_size}")
+            self.wave, self.lines = self.first_lanes(number), body
+        return self.wave
+
     def op_uniform(self, op: Op) -> str:
-        x = self.typed(*op.operands)
+        return self.first_lanes(self.name(op.operands[0]))
+
+    def first_lanes(self, x: str) -> str:
         if self.nvidia:
             return self.compute(
-                f"call i32 @llvm.nvvm.shfl.sync.idx.i32(i32 -1, {x}, i32 0, i32 31)"
+                f"call i32 @llvm.nvvm.shfl.sync.idx.i32(i32 -1, i32 {x}, i32 0, i32 31)"
             )
-        return self.compute(f"call i32 @llvm.amdgcn.readfirstlane({x})")
+        return self.compute(f"call i32 @llvm.amdgcn.readfirstlane(i32 {x})")
 
     def op_barrier(self, op: Op) -> None:
         if self.nvidia:

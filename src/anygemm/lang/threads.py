@@ -19,7 +19,8 @@ def lane() -> Value:
 
 
 def wave() -> Value:
-    return uniform(thread() // current().target.wave_size)
+    """Counted within the block."""
+    return emit("wave", i32) if current().target.is_gpu else constant(0, i32)
 
 
 def uniform(x: Value) -> Value:

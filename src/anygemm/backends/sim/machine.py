@@ -219,6 +219,9 @@ class Wave:
     def op_thread(self, op: Op) -> Array:
         return np.arange(self.shape[1], dtype=np.int32)[None, :, None] + self.number * self.shape[1]
 
+    def op_wave(self, op: Op) -> Array:
+        return np.full((1, 1, 1), self.number, np.int32)
+
     def op_uniform(self, op: Op, x: Array) -> Array:
         if self.blocks.kernel.target.triple.startswith("nvptx"):
             self.whole_blocks()

@@ -1,0 +1,216 @@
+"""A product to time, its operands, and the rivals that can run it."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import anygemm as ag
+from anygemm import reference
+from anygemm.arrays import view
+from anygemm.bench.race import Result, Rival, Timing, race
+from anygemm.dispatch import device_name, to_numpy
+from anygemm.formats import FORMATS, Format, dtypes
+
+COLD_BYTES = 256 << 20
+"""Copies of the weights take turns until they fill this, which is several times any cache."""
+MAX_COPIES = 48
+DENSE_TYPES = ("float64", "float32", "float16", "bfloat16", "complex64", "complex128", "int8")
+CHECKED = 48
+"""Rows and columns of each result."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    m: int
+    n: int
+    k: int
+    a: str | Format = "float32"
+    b: str | Format = "float32"
+    layouts: str = "rc"
+    """Of A and B: by `r`ows or `c`olumns. Weights held as [N, K] are "c"."""
+    step: int = 1
+    """Multiplies every stride of A and B."""
+    bias: bool = False
+    batch: tuple[int, ...] = ()
+    quantizes_a: bool = False
+    """Each call quantizes A anew."""
+
+    def __post_init__(self) -> None:
+        if len(self.layouts) != 2 or set(self.layouts) - set("rc"):
+            raise ValueError(f"layouts must be rr, rc, cr or cc, not {self.layouts!r}")
+        for kind in (self.a, self.b):
+            if not _is_format(kind) and kind not in DENSE_TYPES:
+                raise ValueError(f"{kind!r} is none of {', '.join((*FORMATS, *DENSE_TYPES))}")
+        if not _is_format(self.a) and not _is_format(self.b) and self.a != self.b:
+            raise ValueError(f"peers need dense operands of one type, not {self.a} and {self.b}")
+
+    def __str__(self) -> str:
+        sizes = " x ".join(map(str, (*self.batch, self.m, self.n, self.k)))
+        notes = [self.layouts] * (self.layouts != "rc") + [f"step {self.step}"] * (self.step > 1)
+        return ", ".join([f"{self.a} x {self.b}", sizes, *notes, *["bias"] * self.bias])
+
+
+class Operands:
+    """Random, on the device. Peers get quantized ones expanded, to `peer_type`."""
+
+    def __init__(self, workload: Workload, device: str) -> None:
+        self.workload, self.device = workload, device
+        dense = [kind for kind in (workload.a, workload.b) if not _is_format(kind)]
+        self.peer_type = str(dense[0]) if dense else "float32" if device == "cpu" else "bfloat16"
+        self._random = np.random.default_rng(0)
+        self.x = self._matrix(workload.m, workload.k, workload.layouts[0])
+        self.w = self._matrix(workload.k, workload.n, workload.layouts[1])
+        self.a, self.b = self._held(self.x, 0), self._held(self.w, 1)
+        self.c = self._matrix(1, workload.n, "r") if workload.bias else None
+
+    def copies(self, weights: Any, again: Callable[[], Any]) -> list[Any]:
+        return [weights, *(again() for _ in range(min(COLD_BYTES // weights.nbytes, MAX_COPIES)))]
+
+    def ours(self, every_solution: bool) -> dict[str, Rival]:
+        workload = self.workload
+        weights = self.copies(self.b, lambda: self._held(self._like(self.w, 1), 1))
+        out_dtype = self.peer_type if _is_format(workload.a) and _is_format(workload.b) else None
+
+        def rival(solution: ag.Plan | None) -> Rival:
+            def call(i: int) -> Any:
+                a = self._held(self.x, 0) if workload.quantizes_a else self.a
+                return ag.gemm(a, weights[i], self.c, out_dtype=out_dtype, solution=solution)
+
+            return Rival(call, len(weights))
+
+        self.plans = ag.solutions(self.a, self.b, self.c, out_dtype=out_dtype)
+        others = {f"anygemm {plan.name}": rival(plan) for plan in self.plans[1:] if every_solution}
+        return {"anygemm": rival(None), **others}
+
+    def peers(self) -> dict[str, Rival]:
+        a, b = (self._expanded(x, i) for i, x in enumerate((self.a, self.b)))
+        weights, c = self.copies(b, lambda: self._like(b, 1)), self.c
+        if self.device != "cpu":
+            return {"cuBLAS": _torch_rival(a, weights, c)}
+        found = {}
+        if a.dtype.kind in "fc" and a.itemsize >= 4:
+            found["NumPy"] = _numpy_rival(a, weights, c)
+            if importlib.util.find_spec("torch"):
+                from torch import from_numpy
+
+                bias = None if c is None else from_numpy(c)
+                found["PyTorch"] = _torch_rival(
+                    from_numpy(a), [from_numpy(w) for w in weights], bias
+                )
+        else:
+            wide = a.astype(np.float32), [w.astype(np.float32) for w in weights]
+            found["NumPy float32"] = _numpy_rival(
+                *wide, None if c is None else c.astype(np.float32)
+            )
+        return found
+
+    def checker(self) -> Callable[[str, Any], float]:
+        """Gives a result's error. Ours must be within the library's bound."""
+        workload = self.workload
+        rows, columns = (
+            np.linspace(0, n - 1, CHECKED, dtype=int) for n in (workload.m, workload.n)
+        )
+        a, b = (
+            x.dequantize("float64") if isinstance(x, ag.QuantizedTensor) else x
+            for x in (self.a, self.b)
+        )
+        c = None if self.c is None else _on_host(self.c[..., columns])
+        sums = dtypes.float64 if self.peer_type in ("float64", "complex128") else dtypes.float32
+        expected = reference.product(
+            _on_host(a[..., rows, :]), _on_host(b[..., columns]), c, sums=sums
+        )
+
+        def error_of(name: str, result: Any) -> float:
+            sample = _on_host(result[..., rows, :][..., columns])
+            if name.startswith("anygemm") and expected.misses(sample).any():
+                raise AssertionError(f"{name} gave a wrong result for {workload}")
+            miss = np.abs(sample.astype(expected.value.dtype) - expected.value)
+            return float(miss.max() / np.abs(expected.value).max())
+
+        return error_of
+
+    def _matrix(self, rows: int, columns: int, layout: str) -> Any:
+        shape = (*self.workload.batch, rows, columns)
+        spread = 30 if self.peer_type == "int8" else 1
+        if self.device == "cpu":
+            values = self._random.standard_normal(shape, np.float32) * spread
+            if self.peer_type.startswith("complex"):
+                values = values + 1j * self._random.standard_normal(shape, np.float32)
+            return self._laid_out(values.astype(self.peer_type), layout)
+        import torch
+
+        numbers = torch.randn(shape, device=self.device.replace("hip", "cuda")) * spread
+        return self._laid_out(numbers.to(getattr(torch, self.peer_type)), layout)
+
+    def _laid_out(self, values: Any, layout: str) -> Any:
+        if layout == "c":
+            return self._laid_out(values.mT, "r").mT
+        shape = (*values.shape[:-1], values.shape[-1] * self.workload.step)
+        room = np.zeros(shape, values.dtype) if self.device == "cpu" else values.new_zeros(shape)
+        room[..., :: self.workload.step] = values
+        return room[..., :: self.workload.step]
+
+    def _like(self, values: Any, which: int) -> Any:
+        return self._laid_out(values, self.workload.layouts[which])
+
+    def _held(self, values: Any, which: int) -> Any:
+        kind = (self.workload.a, self.workload.b)[which]
+        if not _is_format(kind):
+            return values
+        return ag.quantize(values, kind, axis=-1 if self.workload.layouts[which] == "r" else -2)
+
+    def _expanded(self, held: Any, which: int) -> Any:
+        is_quantized = isinstance(held, ag.QuantizedTensor)
+        return self._like(held.dequantize(self.peer_type), which) if is_quantized else held
+
+
+MorePeers = Callable[[Operands], dict[str, Rival]]
+
+
+def measure(
+    workload: Workload,
+    device: str,
+    every_solution: bool = False,
+    more_peers: Iterable[MorePeers] = (),
+) -> Result:
+    operands = Operands(workload, device_name(device))
+    rivals = operands.ours(every_solution) | operands.peers()
+    for find in more_peers:
+        rivals |= find(operands)
+    error_of = operands.checker()
+    errors = {name: error_of(name, rival.call(0)) for name, rival in rivals.items()}
+    timings = {name: Timing(t, errors[name]) for name, t in race(rivals, operands.device).items()}
+    flops = 2 * workload.m * workload.n * workload.k * int(np.prod(workload.batch))
+    flops *= 4 if operands.peer_type.startswith("complex") else 1
+    return Result(str(workload), operands.plans[0].name, flops, timings)
+
+
+def _is_format(kind: str | Format) -> bool:
+    return isinstance(kind, Format) or kind in FORMATS
+
+
+def _on_host(array: Any) -> NDArray[Any]:
+    return to_numpy(view(array, "result"))
+
+
+def _numpy_rival(a: Any, weights: list[Any], c: Any) -> Rival:
+    def call(i: int) -> Any:
+        d = a @ weights[i]
+        return d if c is None else np.add(d, c, out=d)
+
+    return Rival(call, len(weights))
+
+
+def _torch_rival(a: Any, weights: list[Any], c: Any) -> Rival:
+    import torch
+
+    if c is not None:
+        return Rival(lambda i: torch.addmm(c, a, weights[i]), len(weights))
+    multiply = torch._int_mm if a.dtype == torch.int8 else torch.matmul
+    return Rival(lambda i: multiply(a, weights[i]), len(weights))

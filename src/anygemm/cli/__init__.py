@@ -1,0 +1,35 @@
+"""The `anygemm` command."""
+
+import sys
+
+import typer
+from rich.console import Console
+
+from anygemm.cli import bench, check, demo
+
+app = typer.Typer(
+    help="Exact, fast matrix multiplication for any number format.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (demo.demo, bench.bench, check.check):
+    app.command()(command)
+
+_EXTRAS = {"torch": "torch", "huggingface_hub": "models", "threadpoolctl": "bench"}
+
+
+def main() -> None:
+    try:
+        app()
+    except ModuleNotFoundError as error:
+        if error.name not in _EXTRAS:
+            raise
+        _fail(f"this needs {error.name}: pip install 'anygemm[{_EXTRAS[error.name]}]'")
+    except (ValueError, TypeError, OSError, RuntimeError, MemoryError) as error:
+        _fail(str(error))
+
+
+def _fail(message: str) -> None:
+    Console(stderr=True, markup=False, soft_wrap=True).print(f"error: {message}")
+    sys.exit(1)

@@ -1,0 +1,172 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+import anygemm as ag
+from anygemm import reference
+from anygemm.arrays import NUMPY, view
+from anygemm.conformance.cases import CUSTOM_FORMATS
+from anygemm.dispatch import site, to_numpy
+from anygemm.formats import blocks
+
+EVERY_FORMAT = [*ag.FORMATS.values(), *CUSTOM_FORMATS]
+E8M0_RULES = ("floor", "even", "ceil", "rceil", "mse")
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def quantize_on(device, x, format, **options):
+    return ag.quantize(site(device, NUMPY).bring(NUMPY.view(x)), format, **options)
+
+
+def host(array):
+    return to_numpy(view(array, "array"))
+
+
+def hard_matrix(dtype, shape=(2, 37, 150)):
+    random = np.random.default_rng(0)
+    x = random.standard_normal(shape) * 2.0 ** random.integers(-12, 8, (*shape[:-1], 1))
+    x[0, 1], x[0, 2, :32], x[0, 3] = 0, -0.0, np.round(x[0, 3] * 4) / 4
+    x[0, 4] = np.arange(shape[-1]) / 16
+    x[1, 5, 3], x[1, 6, 40], x[1, 7, -1] = np.nan, np.inf, -np.inf
+    info = ml_dtypes.finfo(dtype)
+    x[1, 8] = random.uniform(-1, 1, shape[-1]) * float(info.max)
+    x[1, 9] = random.integers(-99, 99, shape[-1]) * float(info.smallest_subnormal)
+    x[1, 10] *= 2.0**-120
+    return x.astype(dtype)
+
+
+def assert_matches_definition(device, x, format, rule):
+    tensor, expected = quantize_on(device, x, format, rule=rule), blocks.quantize(x, format, rule)
+    np.testing.assert_array_equal(
+        host(tensor.scales()).view(np.uint8), expected.scales.view(np.uint8)
+    )
+    np.testing.assert_array_equal(host(tensor.codes()), expected.codes)
+    if format.tensor_scale:
+        np.testing.assert_array_equal(host(tensor.tensor_scale), expected.tensor_scale)
+    return tensor, blocks.dequantize(expected, format)
+
+
+@pytest.mark.parametrize("format", EVERY_FORMAT, ids=str)
+def test_kernels_give_the_definitions_bits(format, device):
+    assert_matches_definition(device, hard_matrix(np.float32), format, "mse")
+    tensor, values = assert_matches_definition(
+        device, hard_matrix(ml_dtypes.bfloat16), format, None
+    )
+    for dtype in map(np.dtype, (np.float64, np.float32, ml_dtypes.bfloat16)):
+        np.testing.assert_array_equal(
+            host(tensor.dequantize(dtype)).astype(float), reference.rounded(values, dtype)
+        )
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "mxfp8", "nvfp4", "fp8_row"])
+@pytest.mark.parametrize("dtype", [np.float64, np.float16])
+def test_other_types_and_strides(name, dtype, device):
+    assert_matches_definition(device, hard_matrix(dtype)[:, ::-1, ::2].mT, ag.FORMATS[name], None)
+
+
+@pytest.mark.parametrize("rule", E8M0_RULES)
+def test_each_rule(rule, device):
+    assert_matches_definition(device, hard_matrix(np.float32), ag.FORMATS["mxfp6_e3m2"], rule)
+
+
+@pytest.mark.parametrize("simulated", ["sim:sm_90"])
+@pytest.mark.parametrize(("name", "rule"), [("mxfp6", None), ("nvfp4", "mse"), ("fp8_block", None)])
+def test_simulated_kernels_give_the_definitions_bits(name, rule, simulated):
+    assert_matches_definition(simulated, hard_matrix(np.float32), ag.FORMATS[name], rule)
+
+
+@pytest.mark.parametrize(
+    ("sample", "format", "rule"),
+    [
+        ("mxfp4", "mxfp4", "floor"),
+        ("mxfp4-swizzled", "mxfp4", "rceil"),
+        ("mxfp6-e2m3", "mxfp6", "floor"),
+        ("mxfp6-e3m2", "mxfp6_e3m2", "even"),
+        ("mxfp8-e4m3", "mxfp8", "floor"),
+        ("mxfp8-e5m2", "mxfp8_e5m2", "ceil"),
+        ("mxfp8-swizzled", "mxfp8", "rceil"),
+    ],
+)
+def test_gives_torchaos_values(samples, sample, format, rule, device):
+    source = np.load(samples / f"torchao-{sample}/source.npy")
+    values = quantize_on(device, source, format, rule=rule).dequantize()
+    np.testing.assert_array_equal(host(values), np.load(samples / f"torchao-{sample}/expected.npy"))
+
+
+@pytest.mark.parametrize(
+    ("format", "rule", "x", "byte", "values"),
+    [
+        ("mxfp4", "floor", [6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5], 127, [6, 0, 1, 1, 2, 2, 4, 4]),
+        ("mxfp4", "floor", [4, 0.25 + 2**-25], 127, [4, 0.5]),
+        ("mxfp6", "floor", [7.75, 0.0625, 0.1875], 127, [7.5, 0, 0.25]),
+        ("mxfp6_e3m2", "floor", [30, 0.03125, 0.09375], 127, [28, 0, 0.125]),
+        ("mxfp4", "floor", [8 - 2**-21, 0.5], 127, [6, 0.5]),
+        ("mxfp4", "floor", [7, 0.5], 127, [6, 0.5]),
+        ("mxfp4", "rceil", [7, 0.5], 128, [8, 0]),
+        ("mxfp8", "floor", [500, 1], 127, [448, 1]),
+        ("mxfp8", "rceil", [500, 1], 128, [512, 1]),
+        ("mxfp4", "rceil", [96], 131, [96]),
+        ("mxfp4", "rceil", [96 + 2**-17], 132, [96]),
+        ("mxfp4", "floor", [2**-125, 2**-126, 2**-127], 0, [2**-125, 2**-126, 2**-127]),
+        ("mxfp8", "floor", [2**-120, 2**-123], 0, [2**-120, 2**-123]),
+        ("mxfp4", "floor", [2**-130], 0, [0]),
+        ("mxfp4", "floor", [FLOAT32_MAX], 252, [6 * 2.0**125]),
+        ("mxfp4", "floor", [np.nan, 1, 2], 255, [np.nan] * 3),
+        ("mxfp4", "floor", [np.inf, 1, 2], 255, [np.nan] * 3),
+    ],
+)
+def test_hard_blocks(format, rule, x, byte, values, device):
+    tensor = quantize_on(device, np.array(x, np.float32), format, rule=rule)
+    assert host(tensor.scales()).tolist() == [byte]
+    np.testing.assert_array_equal(host(tensor.dequantize()), values)
+
+
+def test_float16_in_and_out(device):
+    tensor = quantize_on(device, np.array([60000, 10000], np.float16), "mxfp4", rule="floor")
+    assert (host(tensor.scales()).tolist(), host(tensor.dequantize()).tolist()) == (
+        [140],
+        [49152, 8192],
+    )
+    for format, x, byte, values in (
+        ("mxfp8_e5m2", [2**-10, 2**-11], 102, [2**-10, 2**-11]),
+        ("mxfp4", [2**18, 2**15, 0], 143, [np.inf, 32768, 0]),
+    ):
+        tensor = quantize_on(device, np.array(x, np.float32), format, rule="floor")
+        assert (host(tensor.scales()).tolist(), host(tensor.dequantize("float16")).tolist()) == (
+            [byte],
+            values,
+        )
+
+
+@pytest.mark.parametrize("format", EVERY_FORMAT, ids=str)
+def test_zeros_and_extremes_stay_finite(format):
+    """On the definition, which the kernels match."""
+    for rule in E8M0_RULES if format.scale == ag.e8m0 else (None, "mse"):
+        for x in (
+            np.zeros((2, 40)),
+            np.array([[FLOAT32_MAX, -FLOAT32_MAX, 0]]),
+            np.array([[1e-36, 5e-37, 0]]),
+        ):
+            values = blocks.dequantize(blocks.quantize(x.astype(np.float32), format, rule), format)
+            assert np.isfinite(values.astype(np.float32)).all()
+            assert not values[x == 0].any()
+
+
+def test_nvfp4_tensor_scales(device):
+    assert not host(quantize_on(device, np.zeros((2, 16), np.float32), "nvfp4").dequantize()).any()
+    tiny = host(quantize_on(device, np.array([1e-36, 5e-37, 0], np.float32), "nvfp4").dequantize())
+    np.testing.assert_allclose(tiny, [1e-36, 5e-37, 0], rtol=1e-5)
+    tensor = quantize_on(device, np.array([5376], np.float32), "nvfp4")
+    assert (host(tensor.tensor_scale), host(tensor.dequantize())) == (2, 5376)
+    assert (
+        ag.QuantizedTensor.from_codes([7], [1], "nvfp4", 1.0).to(device).dequantize() == 0.01171875
+    )
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "mxfp6", "nvfp4", "fp8_group"])
+def test_mse_is_never_worse(name):
+    x = np.random.default_rng(0).standard_t(4, (64, 256)).astype(np.float32)
+    plain, best = (
+        np.square(ag.quantize(x, name, rule=rule).dequantize() - x).sum(1) for rule in (None, "mse")
+    )
+    assert (best <= plain * (1 + 1e-6)).all() and best.sum() < plain.sum()

@@ -1,0 +1,128 @@
+"""Streams, graphs and workspaces."""
+
+import gc
+import threading
+from pathlib import Path
+
+import pytest
+
+import anygemm as ag
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.gpu
+K = 4096
+
+
+def filled(*shape, value=1.0, dtype=torch.bfloat16):
+    return torch.full(shape, value, dtype=dtype, device="cuda")
+
+
+def split_plan(a, b):
+    return next(plan for plan in ag.solutions(a, b) if plan.workspace and "atomic" not in plan.name)
+
+
+@pytest.fixture(params=["dense", "few rows", "many rows"])
+def operands(request):
+    b = filled(256, K)
+    a = filled(4 if request.param == "few rows" else 200, K)
+    return a, (b if request.param == "dense" else ag.quantize(b, "mxfp4")).T
+
+
+def test_follows_the_callers_stream(operands):
+    a, b = operands
+    ag.gemm(a, b)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(20_000_000)
+        a.fill_(2)
+        assert (ag.gemm(a, b) == 8192).all()
+
+
+@pytest.mark.parametrize("splits", [False, True])
+def test_replays_read_new_data(operands, splits):
+    a, b = operands
+    solution = split_plan(a, b) if splits else None
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):  # the first call of its kind may compile in here
+        d = ag.gemm(a, b, solution=solution)
+    a.fill_(3)
+    for replay in range(100):
+        if replay == 50:
+            larger = filled(1024, K)
+            ag.gemm(larger, b, solution=split_plan(larger, b))
+        d.fill_(float("nan"))
+        graph.replay()
+        assert (d == 12288).all()
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp8", "fp8_group"])
+@pytest.mark.parametrize("rows", [4, 200])
+def test_captured_quantize_takes_any_scales(format, rows):
+    x, w = filled(rows, K), filled(256, K)
+
+    def work():
+        return ag.gemm(ag.quantize(x, format), ag.quantize(w, format).T)
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        d = work()
+    torch.manual_seed(0)
+    for tensor in (x, w):
+        spread = torch.exp2(torch.randint(-40, 41, (len(tensor), K // 128, 1), device="cuda"))
+        tensor.copy_((torch.randn(len(tensor), K // 128, 128, device="cuda") * spread).flatten(1))
+    graph.replay()
+    assert torch.equal(d, work())
+    a, b = (ag.quantize(tensor, format).dequantize("float64") for tensor in (x, w))
+    assert ((d - a @ b.T).abs() <= 1e-4 * (a.abs() @ b.abs().T)).all()
+
+
+def test_two_streams_split_k_together():
+    b, streams = filled(K, 64), (torch.cuda.default_stream(), torch.cuda.Stream())
+    inputs = filled(8, K, value=2), filled(8, K, value=3)
+    torch.cuda.synchronize()
+    results = [], []
+    for plan in [plan for plan in ag.solutions(inputs[0], b) if "split" in plan.name] * 20:
+        for stream, a, found in zip(streams, inputs, results, strict=True):
+            with torch.cuda.stream(stream):
+                found.append(ag.gemm(a, b, solution=plan, out_dtype="float32"))
+    torch.cuda.synchronize()
+    assert (torch.stack(results[0]) == 8192).all() and (torch.stack(results[1]) == 12288).all()
+
+
+def test_chained_calls_wait_for_each_other():
+    x, weights = filled(16, 1024), filled(1024, 1024, value=2**-10)
+    for _ in range(12):
+        x = ag.gemm(x, ag.quantize(weights, "mxfp4").T, alpha=2)
+    assert (x == 4096).all()
+
+
+def test_works_from_a_new_thread(operands):
+    found = []
+    thread = threading.Thread(target=lambda: found.append(ag.gemm(*operands)))
+    thread.start()
+    thread.join()
+    assert (found[0] == K).all()
+
+
+def test_memory_and_files_level_off():
+    a, w = filled(8, K), filled(64, K)
+    plan, stream = split_plan(a, ag.quantize(w, "nvfp4").T), torch.cuda.Stream()
+
+    def use_after(rounds):
+        for _ in range(rounds):
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.stream(stream):
+                b = ag.quantize(w, "nvfp4").T
+                graph.capture_begin()
+                ag.gemm(a, b, solution=plan)
+                graph.capture_end()
+        gc.collect()
+        torch.cuda.empty_cache()
+        return (
+            torch.cuda.memory_allocated(),
+            len(list(Path("/proc/self/fd").iterdir())),
+            len(gc.get_objects()),
+        )
+
+    before, after = use_after(100), use_after(1000)
+    assert after[:2] == before[:2] and after[2] - before[2] < 500
