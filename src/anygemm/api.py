@@ -17,7 +17,7 @@ from anygemm.dispatch import cpu_backend, device_name, site, to_numpy
 from anygemm.epilogue import Expression, traced
 from anygemm.formats.dtypes import as_dtype
 from anygemm.operand import Dense, Packed, PackedSpec, Slot, packed_spec_of
-from anygemm.problem import Scalar, check_group_sizes, describe
+from anygemm.problem import Scalar, check_distinct, check_group_sizes, describe
 from anygemm.tensor import PackedView, QuantizedTensor
 
 Epilogue = str | Callable[[Any], Any] | None
@@ -137,8 +137,12 @@ class _Call:
         self.moves = any(spec.device != self.site.device for spec in specs.values())
         self.needs_gradient = any(spec.needs_gradient for spec in specs.values())
         self._libraries = [s.library for s in specs.values() if s.library.reaches(self.site.device)]
-        arrived = [self._arrival(spec) for spec in given]
-        self.problem, self.shape = describe(*arrived, out_dtype, epilogue, self.site.device)
+        if out:
+            check_distinct(out)
+        a, b, c, out, sizes, alpha, beta = map(self._arrival, given)
+        self.problem, self.shape = describe(
+            a, b, c, out, sizes, alpha, beta, out_dtype, epilogue, self.site.device
+        )
         self._solution = solution
 
     @cached_property
@@ -322,9 +326,13 @@ def _overlaps(held: Any, out: View, is_c: bool) -> bool:
     if not isinstance(held, View):
         return False
     mine, theirs = out.spec, held.spec
-    if is_c and held.pointer == out.pointer and mine.dtype == theirs.dtype:
-        if (mine.shape, mine.strides) == (theirs.shape, theirs.strides):
-            return False  # each element is read just before it is written
+    is_alike = (mine.dtype, mine.shape, mine.strides) == (
+        theirs.dtype,
+        theirs.shape,
+        theirs.strides,
+    )
+    if is_c and held.pointer == out.pointer and is_alike:
+        return False  # each element is read just before it is written
     (low, high), (start, stop) = mine.span, theirs.span
     return out.pointer + low < held.pointer + stop and held.pointer + start < out.pointer + high
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -39,20 +40,19 @@ def cpu_backend() -> CpuBackend:
     return CpuBackend(host())
 
 
+def _driver_module(kind: str) -> Any:
+    """A vendor's modules load only when its device is named."""
+    vendor = {"cuda": "nvidia", "hip": "amd", "sim": "sim"}[kind]
+    return importlib.import_module(f"anygemm.backends.{vendor}.driver")
+
+
 @cache
 def open_device(device: str) -> tuple[Backend, Driver | None, Library]:
     """Its back end, its driver, and the library that has arrays there when no other does."""
     kind, _, which = device.partition(":")
     if kind == "cpu":
         return cpu_backend(), None, NUMPY
-    # A vendor's modules load only when its device is named.
-    if kind == "cuda":
-        from anygemm.backends.nvidia.driver import open_gpu
-    elif kind == "hip":
-        from anygemm.backends.amd.driver import open_gpu
-    else:
-        from anygemm.backends.sim.driver import open_gpu
-    backend = open_gpu(which)
+    backend = _driver_module(kind).open_gpu(which)
     return backend, backend.driver, DeviceMemory(backend.driver, device)
 
 
@@ -161,6 +161,5 @@ def to_numpy(view: View) -> NDArray[Any]:
 
 def gpus() -> list[str]:
     """The real ones that this process can use."""
-    from anygemm.backends.nvidia import driver as nvidia
-
-    return [f"cuda:{index}" for index in range(nvidia.device_count())]
+    kinds = ("cuda", "hip")
+    return [f"{kind}:{i}" for kind in kinds for i in range(_driver_module(kind).device_count())]

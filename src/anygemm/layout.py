@@ -75,6 +75,12 @@ class Layout:
         chunk, within = divmod(word, self.chunk_words)
         return ((chunk * PANEL + row) * self.chunk_words + within) * self.word_bytes
 
+    def chunk_offset(self, row: Any, column: Any) -> Any:
+        """Bytes from the start of the panel, to the chunk that starts at that code."""
+        word = column % self.span * self.format.element.bits // (8 * self.word_bytes)
+        chunks = word // self.chunk_words * self.word_offset(0, 0, self.chunk_words)
+        return column // self.span * self.tile_bytes + chunks + self.word_offset(row, 0, 0)
+
     def scale_index(self, row: Any, block: Any) -> Any:
         """Scales from the start of their panel."""
         return block * PANEL + row

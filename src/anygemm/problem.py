@@ -55,6 +55,7 @@ class ProblemKind(NamedTuple):
     beta: DType | None
     epilogue: Expression | None
     split: bool
+    adds_to_d: bool
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,8 @@ class Problem:
     epilogue: Expression | None = None
     split_length: int = 0
     """If not 0, the first batch axis counts pieces of K this long, and d takes plain sums."""
+    adds_to_d: bool = False
+    """Instead, the pieces are scaled and added to d atomically."""
 
     @property
     def m(self) -> int:
@@ -105,16 +108,17 @@ class Problem:
         return ProblemKind(
             self.a.kind,
             self.b.kind,
-            self.c and self.c.kind,
+            self.c.kind if self.c else None,
             self.d.kind,
             self.sums,
             self.is_complex,
             len(self.batch),
-            self.sizes and self.sizes.dtype,
+            self.sizes.dtype if self.sizes else None,
             self.alpha,
             self.beta,
             self.epilogue,
             self.split_length > 0,
+            self.adds_to_d,
         )
 
     def arguments(self) -> Arguments:
@@ -130,6 +134,16 @@ class Problem:
         if self.sizes:
             return self
         return replace(self, a=self.b, b=self.a, c=self.c and self.c.mT, d=self.d.mT)
+
+    def without_product(self) -> Problem:
+        """With K = 0."""
+        a, b = (_unread(x, self.sums).broadcast((*x.shape[:-1], 0)) for x in (self.a, self.b))
+        return replace(self, a=a, b=b)
+
+    @property
+    def rows_together(self) -> int:
+        """About how many rows of a meet the same b."""
+        return -(-self.m // min(self.batch[0], self.m)) if self.sizes else self.m
 
     def __str__(self) -> str:
         m, n, k = self.m, self.b.shape[-2], self.a.shape[-1]
@@ -171,7 +185,7 @@ def describe(
         d = Dense(Slot.D, shape, packed_strides(shape, dtype.itemsize), 0, dtype, device != "cpu")
     else:
         d = _checked_out(out, shape)
-    addend = c and _addend(c, (full[0], full[2]) if sizes else shape)
+    addend = _addend(c, (full[0], full[2]) if sizes else shape) if c else None
     for axis in dropped:
         d, addend = d.with_axis(axis), addend and addend.with_axis(axis)
     if sizes and addend:
@@ -193,7 +207,7 @@ def describe(
         d.broadcast(full),
         sums,
         dtype in COMPLEX,
-        sizes and Dense.of(sizes, Slot.SIZES).with_axis(-2),
+        Dense.of(sizes, Slot.SIZES).with_axis(-2) if sizes else None,
         _device_scalar(alpha, "alpha"),
         _device_scalar(beta, "beta"),
         epilogue,
@@ -206,6 +220,11 @@ def check_extents(shape: Shape, name: str) -> None:
         raise ValueError(
             f"{name} is {shape}, but an axis may be at most {MAX_EXTENT} long; split it"
         )
+
+
+def check_distinct(out: Spec) -> None:
+    if _overlaps_itself(out):
+        raise ValueError(f"out overlaps itself (strides {out.strides} bytes); pass a copy of it")
 
 
 def check_group_sizes(sizes: Any, rows: int) -> None:
@@ -264,8 +283,6 @@ def _addend(c: Spec, shape: Shape) -> Dense:
 def _checked_out(out: Spec, shape: Shape) -> Dense:
     if out.shape != shape:
         raise ValueError(f"out is {out.shape}, but the result is {shape}; pass one of that shape")
-    if _overlaps_itself(out):
-        raise ValueError(f"out overlaps itself (strides {out.strides} bytes); pass a copy of it")
     return Dense.of(out, Slot.D)
 
 

@@ -77,13 +77,20 @@ def product(
 
 
 @np.errstate(invalid="ignore", over="ignore")
+def lost_to_flushing(a: ArrayLike, b: ArrayLike) -> Array:
+    """The most that a product changes if operands below float16's normal range count as zero."""
+    a, b, least = np.abs(_wide(a)), np.abs(_wide(b)), float(np.finfo(np.float16).smallest_normal)
+    return np.asarray(np.where(a < least, a, 0) @ b + a @ np.where(b < least, b, 0))
+
+
+@np.errstate(invalid="ignore", over="ignore")
 def rounded(x: Array, dtype: DType) -> Array:
     """Float64 values rounded once to a type. FP8 saturates, and int32 wraps."""
     if dtype == dtypes.int32:
         return np.rint(x).astype(np.int64).astype(dtype).astype(np.float64)
     if dtype in dtypes.FP8:
         return dtypes.FP8[dtype].values[dtypes.FP8[dtype].encode(x)]
-    info = ml_dtypes.finfo(dtype)
+    info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     exponent = np.maximum(np.frexp(x)[1] - 1, info.minexp) - info.nmant
     nearest = np.ldexp(np.rint(np.ldexp(x, -exponent)), exponent)
     return np.where(np.abs(nearest) > float(info.max), x * np.inf, nearest)

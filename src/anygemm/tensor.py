@@ -231,8 +231,8 @@ class QuantizedTensor:
         return self._codes(), self._scales(), self._tensor_scale()
 
     def _host_parts(self) -> tuple[Any, ...]:
-        data = _repacked(self._site, self._codes(), (8, self.format.element.bits), self.shape[-1])
-        parts = (data, self._scales(), self._tensor_scale())
+        packed = _repacked(self._site, self._codes(), (8, self.format.element.bits), self.shape[-1])
+        parts = (packed, self._scales(), self._tensor_scale())
         data, scales, outer = (part and to_numpy(part).copy() for part in parts)
         return data, scales, self.format, self.shape, outer, self.axis
 

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from anygemm import api, reference
+from anygemm.backends.gpu.backend import GpuBackend
 from anygemm.conformance import data
 from anygemm.conformance.cases import Case, Size
 from anygemm.conformance.data import Array, Generator, Guarded
-from anygemm.dispatch import device_name
+from anygemm.dispatch import device_name, open_device
 from anygemm.formats import FORMATS, Format, as_format, dtypes
 from anygemm.formats.dtypes import as_dtype
 
@@ -75,7 +76,7 @@ class _Trial:
             self.options = {name: self._placed(np.float32(x)) for name, x in self.options.items()}
         self.options |= {"epilogue": case.epilogue, "device": device}
         if case.groups:
-            self.options["group_sizes"] = self._placed(np.int32(case.groups))
+            self.options["group_sizes"] = self._placed(np.array(case.groups, np.int32))
 
     def solutions(self) -> list[str]:
         plans = api.solutions(self.a, self.b, self.c, out=self._new_d().array, **self.options)
@@ -91,7 +92,8 @@ class _Trial:
         misses = self.expected.misses(result)
         if misses.any():
             at = tuple(np.argwhere(misses)[0].tolist())
-            yield f"{misses.sum()} wrong; D{list(at)} is {result[at]}, not {self.expected.value[at]}"
+            expected = self.expected.value[at]
+            yield f"{misses.sum()} wrong; D{list(at)} is {result[at]}, not {expected}"
 
     def _new_d(self) -> Guarded:
         nans = np.broadcast_to(data.poison(as_dtype(self.case.d, "d")), self.shape)
@@ -112,7 +114,7 @@ class _Trial:
         stored = (*shape[:-2], shape[-1], shape[-2]) if turned else shape
         held = data.block_values(stored, format, self.exact, self.random)
         if scale_bytes:
-            held.scales[...] = np.uint8(scale_bytes)[:, None]  # type: ignore[arg-type,index]
+            held.scales[...] = np.array(scale_bytes)[:, None]
         tensor, values = data.quantized(held, format, self.device)
         return (tensor.mT, values.mT) if turned else (tensor, values)
 
@@ -135,5 +137,10 @@ class _Trial:
                 )
         else:
             value, slack = reference.product(a, b, c, sums=sums, **options)
-        is_exact = (self.exact and case.epilogue in (None, "relu")) or case.d == "int32"
+        backend = open_device(self.device)[0]
+        gpu = backend.gpu if isinstance(backend, GpuBackend) else None
+        if gpu and not gpu.keeps_subnormals and "float16" in (case.a, case.b) and case.alpha:
+            slack = slack + abs(case.alpha) * reference.lost_to_flushing(a, b)
+        is_exact = self.exact and case.epilogue in (None, "relu") and (not gpu or gpu.adds_exactly)
+        is_exact |= case.d == "int32"
         return reference.Expected(value, slack * (not is_exact))

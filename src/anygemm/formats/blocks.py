@@ -120,7 +120,7 @@ def _tensor_scale(maxima: Floats, format: Format) -> Floats:
     if not format.tensor_scale:
         return np.ones_like(top)
     rounded = (top / tensor_scale_divisor(format)).astype(np.float32).astype(np.float64)
-    return np.where(top > 0, np.maximum(rounded, FLOAT32_TINY), 1.0)
+    return np.asarray(np.where(top > 0, np.maximum(rounded, FLOAT32_TINY), 1.0))
 
 
 def _first_choice(maxima: Floats, format: Format, rule: str | None) -> ScaleCodes:

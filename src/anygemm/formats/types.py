@@ -87,14 +87,14 @@ class NumberType:
             values[magnitude == self.max_code + 1] = np.inf
         if self.nan_code is not None:
             values[self.nan_code] = np.nan
-        return np.where(codes & self.sign_mask, -values, values)
+        return np.asarray(np.where(codes & self.sign_mask, -values, values))
 
     def is_nan(self, codes: ArrayLike) -> NDArray[np.bool_]:
         return np.isnan(self.decode(codes))
 
     def exponent(self, codes: ArrayLike) -> Codes:
         """The biased exponent field of each code."""
-        return (self.check(codes) & self.magnitude_mask) >> self.mantissa_bits
+        return np.asarray((self.check(codes) & self.magnitude_mask) >> self.mantissa_bits, np.uint8)
 
     def check(self, codes: ArrayLike) -> Codes:
         """`codes` as bytes, refusing any that this type does not have."""
@@ -119,7 +119,7 @@ class NumberType:
         above = np.searchsorted(midpoints, np.abs(x), side="right")
         magnitude = np.where(below % 2 == 0, below, above)
         negative = np.signbit(x) & (self.has_negative_zero | (magnitude > 0))
-        return magnitude | negative * self.sign_mask
+        return np.asarray(magnitude | negative * self.sign_mask)
 
 
 class FixedPointType(NumberType):

@@ -18,6 +18,8 @@ class Intrinsic:
     """Spelled as a call to an LLVM intrinsic."""
 
     name: str
+    fills_shared: bool = False
+    """It writes shared memory later, and the kernel itself waits for that."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Instruction:
     """It depends only on its operands in this lane, so it may move or vanish."""
     settings: tuple[Any, ...] = ()
     """What tells it from others of its name: a shape, a count, a type."""
+    model: str = ""
+    """The simulator's model for it, if that goes by another name."""
 
     def __call__(self, *operands: Operand | Pointer) -> Value:
         """Records an instruction that has one result."""
@@ -97,6 +101,9 @@ def intrinsic(
     *,
     needs: str | None = None,
     settings: tuple[Any, ...] = (),
+    model: str = "",
 ) -> Instruction:
     spelling = Intrinsic(llvm_name)
-    return Instruction(name, tuple(results), tuple(operands), spelling, needs, settings=settings)
+    return Instruction(
+        name, tuple(results), tuple(operands), spelling, needs, False, settings, model
+    )

@@ -23,6 +23,7 @@ if hasattr(os, "register_at_fork"):
 
 def assembly(kernel: Kernel) -> str:
     machine = _machine(kernel.target)
+    machine.set_asm_verbosity(kernel.target.triple.startswith("amdgcn"))  # for its resource counts
     return str(machine.emit_assembly(_optimised(kernel, machine)))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import struct
 from collections.abc import Sequence
@@ -87,7 +88,9 @@ class _Lowering:
                 '"uniform-work-group-size"="true"',
                 f"@shared = internal addrspace(3) global [{kernel.shared_bytes} x i8] poison, "
                 "align 16\n!llvm.module.flags = !{!0}\n"
-                '!0 = !{i32 1, !"amdhsa_code_object_version", i32 500}',
+                '!0 = !{i32 1, !"amdhsa_code_object_version", i32 500}\n'
+                "!10 = distinct !{!10}\n!11 = distinct !{!11, !10}\n!12 = !{!11}\n"
+                "!13 = distinct !{!13, !10}\n!14 = !{!13}",
             )
         # Without these, LLVM splits 512-bit vectors on some chips.
         return "", '"min-legal-vector-width"="512" "prefer-vector-width"="512"', ""
@@ -328,7 +331,10 @@ class _Lowering:
     def op_load(self, op: Op) -> str:
         (address, *mask), type = op.operands, op.results[0].type
         if not mask:
-            return self.compute(f"load {self.type(type)}, {self.typed(address)}, align {op.detail}")
+            load = f"load {self.type(type)}, {self.typed(address)}, align {op.detail}"
+            # Otherwise LLVM would wait for every load into LDS before each read of it.
+            is_lds = self.amd and address.type.kind == "shared"
+            return self.compute(load + ", !alias.scope !14, !noalias !12" * is_lds)
         vector = f"<{type.length} x {self.type(type.element)}>"
         operands = [self.aligned(address, op), self.as_vector(*mask), (vector, "zeroinitializer")]
         loaded = self.compute(self.call("llvm.masked.load", vector, operands))
@@ -384,6 +390,7 @@ class _Lowering:
         result = self.type(op.results[0].type) if op.results else "void"
         if isinstance(spelling, Intrinsic):
             text = self.call(spelling.name, result, self.pairs(op.operands))
+            text += ", !alias.scope !12" * spelling.fills_shared
         else:
             text = f"call {result} {self.name(op.operands[0])}({self.typed(*op.operands[1:])})"
         if op.results:
@@ -448,10 +455,11 @@ def _ptx_registers(type: Type) -> Type:
 
 
 def _literal(number: float, type: Type) -> str:
+    """Floats are rounded in float64, which a caller's flush-to-zero mode leaves alone."""
     if not type.is_float:
         return str(number)
-    with np.errstate(over="ignore"):
-        rounded = np.array(number).astype(type.dtype)
-    if type.bits == 16:
-        return f"0x{'R' if type.kind == 'bfloat' else 'H'}{int(rounded.view(np.uint16)):04X}"
-    return f"0x{struct.pack('>d', float(rounded)).hex().upper()}"
+    if type.bits < 64 and math.isfinite(number) and number:
+        last_place = max(math.frexp(number)[1] - 1, 1 - type.bias) - type.mantissa_bits
+        size = math.ldexp(round(math.ldexp(abs(number), -last_place)), last_place)
+        number = math.copysign(size if size < 2.0 ** (type.bias + 1) else math.inf, number)
+    return f"0x{struct.pack('>d', number).hex().upper()}"

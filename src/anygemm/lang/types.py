@@ -54,7 +54,7 @@ class Type(NamedTuple):
 
     @property
     def mantissa_bits(self) -> int:
-        return int(ml_dtypes.finfo(self.dtype).nmant)
+        return 7 if self.kind == "bfloat" else int(np.finfo(self.dtype).nmant)
 
     @property
     def bias(self) -> int:
@@ -67,7 +67,10 @@ class Type(NamedTuple):
             return np.dtype(ml_dtypes.bfloat16)
         if self.is_address:
             return np.dtype(np.int64)
-        return np.dtype("bool" if self.kind == "bool" else f"{self.kind}{self.bits}")
+        found: np.dtype[Any] = np.dtype(
+            "bool" if self.kind == "bool" else f"{self.kind}{self.bits}"
+        )
+        return found
 
 
 boolean = Type("bool", 1)

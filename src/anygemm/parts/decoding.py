@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from anygemm.formats import FixedPointType, Format, NumberType, dtypes
 from anygemm.lang import Type, Value, bf16, f16, f32, maximum
+from anygemm.lang.math import power_of_two
 from anygemm.layout import Exponents
 from anygemm.operand import DenseKind, Kind, PackedKind
 
@@ -109,8 +110,8 @@ def placing_error(element: NumberType, type: Type) -> int | None:
     return type.bias - element.bias
 
 
-def unshifted(scales: Value, shift: Any) -> Value:
+def unshifted(scales: Value, shift: Value | int) -> Value:
     """Float32 scales over 2**shift."""
     if isinstance(shift, int):
         return scales * 2.0**-shift if shift else scales
-    return scales * ((127 - shift) << 23).view(f32)
+    return scales * power_of_two(-shift, f32)

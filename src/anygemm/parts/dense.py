@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from anygemm.formats import dtypes
 from anygemm.lang import (
@@ -78,6 +78,13 @@ class DenseMatrix:
     def at(self, row: Index, column: Index) -> Pointer:
         return self.start.advance(row * self.strides[0] + column * self.strides[1])
 
+    def rebased(
+        self, rebase: Callable[[Pointer], Pointer], row: Index, column: Index
+    ) -> DenseMatrix:
+        """For accesses near that element, through another kind of pointer."""
+        offset = row * self.strides[0] + column * self.strides[1]
+        return replace(self, start=rebase(self.at(row, column)).advance(-offset))
+
     def read(self, row: Index, column: Index, count: int, axis: int) -> Value:
         """The caller knows that all of it is inside."""
         first = self.at(row, column)
@@ -119,6 +126,13 @@ class DenseMatrix:
                 with loop(0, inside) as i:
                     self.write(*_along(row, column, i, axis), rest.value[: self.parts], axis)
                     rest.value = rest.value[[*range(self.parts, len(bits)), *range(self.parts)]]
+
+    def add(self, row: Index, column: Index, values: Value, axis: int) -> None:
+        """Atomically. What falls outside the matrix is dropped."""
+        inside = self._count_inside(row, column, axis)
+        for i, value in enumerate(values):
+            with when(inside > i):
+                self.at(*_along(row, column, i, axis)).cast(value.type).atomic("add", value)
 
     def _count_inside(self, row: Index, column: Index, axis: int) -> Value:
         left = [extent - as_value(at) for extent, at in zip(self.shape, (row, column), strict=True)]

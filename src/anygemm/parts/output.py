@@ -80,14 +80,13 @@ class Output:
     ) -> None:
         self.kind, self.shape, self.group = kind, shape, group
         self.type = finishing_type(kind)
-        held = (shape[0], shape[1] >> kind.is_complex)
-        if kind.split:
-            held = shape
+        held = (shape[0], shape[1] >> (kind.is_complex and not kind.split))
         self.d = DenseMatrix.declare("d", kind.d, held, batch)
         self.c = kind.c and DenseMatrix.declare("c", kind.c, held, batch)
-        self.alpha = (constant(1, f64),) * 2 if kind.split else scalar("alpha", kind.alpha)
+        is_plain = kind.split and not kind.adds_to_d
+        self.alpha = (constant(1, f64),) * 2 if is_plain else scalar("alpha", kind.alpha)
         factor = self.alpha[0] * power_of_two(as_value(shift), f64)
-        for tensor_scale in () if kind.split else tensor_scales:
+        for tensor_scale in () if is_plain else tensor_scales:
             factor *= tensor_scale.to(f64)
         self.factors = self._as_factors(where(self.alpha[0] == 0, 0.0, factor))
         self.beta = scalar("beta", kind.beta) if kind.c else None
@@ -102,11 +101,13 @@ class Output:
             self.d.store(row, column >> 1, self._complex(row, column >> 1, sums), COLUMNS)
             return
         bits = self.finished(sums, self.addend(row, column, len(sums), axis))
-        if self.group is None:
+        if self.kind.adds_to_d:
+            self.d.add(row, column, bits.view(self.type), axis)
+        elif self.group is None:
             self.d.store(row, column, bits, axis)
-            return
-        with when(row >= self.group.first):
-            self.d.store(row, column, where(self.group.are_spare, 0, bits), axis)
+        else:
+            with when(row >= self.group.first):
+                self.d.store(row, column, where(self.group.are_spare, 0, bits), axis)
 
     def addend(self, row: Index, column: Index, count: int, axis: int) -> Value | None:
         if self.c is None:

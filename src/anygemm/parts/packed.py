@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from anygemm.formats import Format
@@ -21,6 +21,7 @@ from anygemm.lang import (
     pointer_argument,
     u32,
     vector,
+    where,
 )
 from anygemm.layout import PANEL, Exponents, Layout
 from anygemm.parts.bits import Bit, move_bits
@@ -57,9 +58,13 @@ class PackedMatrix:
     # Codes
 
     def tile(self, row: Index, column: Index) -> Pointer:
-        tiles = as_value(column // self.layout.span).to(i64)
-        offset = row // PANEL * self._size("panel") + tiles * self.layout.tile_bytes
-        return self.start.advance(offset).cast(Type("uint", 8 * self.layout.word_bytes))
+        word = Type("uint", 8 * self.layout.word_bytes)
+        return self.start.advance(self._tile_offset(row, column)).cast(word)
+
+    def codes_from(self, row: Value, column: Index) -> tuple[Pointer, Value]:
+        """The rest of a panel from a tile on, and its bytes: none or fewer if it is outside."""
+        before = as_value(column // self.layout.span).to(i64) * self.layout.tile_bytes
+        return self.tile(row, column), where(row < self.shape[0], self._size("panel") - before, 0)
 
     def word_pointers(self, row: Index, column: Index, strand: Index) -> list[Pointer]:
         """To each chunk of a strand. `column` is its tile's."""
@@ -90,7 +95,22 @@ class PackedMatrix:
     def scale_pointer(self, grid_row: Index, grid_column: Index) -> Pointer:
         offset = self._size("scales_at") + grid_row // PANEL * self._size("scale_panel")
         panel = self.start.advance(offset).cast(Type("uint", 8 * self.format.scale_dtype.itemsize))
-        return panel + self.layout.scale_index(grid_row % PANEL, as_value(grid_column).to(i64))
+        index: Value = self.layout.scale_index(grid_row % PANEL, as_value(grid_column).to(i64))
+        return panel + index
+
+    def scales_from(self, row: Value, column: Index) -> tuple[Pointer, Value]:
+        """As `codes_from`, for byte scales on blocks that fit a tile's row."""
+        blocks = as_value(column // self.format.block_length)
+        left = self._size("scale_panel") - blocks.to(i64) * PANEL
+        return self.scale_pointer(row // PANEL * PANEL, blocks), where(row < self.shape[0], left, 0)
+
+    def rebased(
+        self, rebase: Callable[[Pointer], Pointer], row: Index, column: Index
+    ) -> PackedMatrix:
+        """For loading codes near that tile, through another kind of pointer."""
+        return replace(
+            self, start=rebase(self.tile(row, column)).advance(-self._tile_offset(row, column))
+        )
 
     def scale_of(self, row: Index, column: Index) -> Pointer:
         """Past the edge, it is the edge's."""
@@ -129,6 +149,10 @@ class PackedMatrix:
         """A strand's slots, from a function that loads a run of a row."""
         runs = self.runs(column, strand, len(self.layout.columns))
         return vector([load(at, slots.stop - slots.start) for at, slots in runs])
+
+    def _tile_offset(self, row: Index, column: Index) -> Value:
+        tiles = as_value(column // self.layout.span).to(i64)
+        return row // PANEL * self._size("panel") + tiles * self.layout.tile_bytes
 
     def _size(self, field: str) -> Value:
         return argument(f"{self.name}_{field}", i64)

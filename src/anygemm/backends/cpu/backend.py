@@ -63,8 +63,7 @@ class CpuBackend(Backend):
         ways = (problem, problem.transposed())
         streaming = [way for way in ways if _can_stream(way)]
         streaming.sort(key=lambda way: way.m)
-        rows_each = streaming and streaming[0].m / (problem.batch[0] if problem.sizes else 1)
-        prefers_streaming = bool(streaming) and rows_each <= FEW_ROWS
+        prefers_streaming = bool(streaming) and streaming[0].rows_together <= FEW_ROWS
         # Only the shape decides, so that the number of threads never changes a bit.
         one_task = math.prod(problem.batch) * problem.m * problem.n <= 64 * 64
         if one_task and problem.k >= 1 << 16 and split.can_split(problem, 16):
@@ -120,8 +119,7 @@ class CpuBackend(Backend):
         return Plan("tiled", summary, (_step(recipe, problem, rows, columns, threads),))
 
     def _few_rows(self, problem: Problem) -> Plan:
-        groups = min(problem.batch[0], problem.m) if problem.sizes else 1
-        registers = few_rows.register_tile(self.cpu, min(ceil_div(problem.m, groups), 48))
+        registers = few_rows.register_tile(self.cpu, min(problem.rows_together, few_rows.MAX_ROWS))
         threads = self._threads_for(problem)
         # Several tasks a thread even out their speeds; each converts the activations anew.
         columns = round_up(ceil_div(problem.n, 1 if threads == 1 else 4 * threads), 64)

@@ -196,7 +196,7 @@ class Pool:
             (_Word.RELEASE, ctypes.pythonapi.PyThread_release_lock),
             (_Word.YIELD, ctypes.CDLL(None).sched_yield),
         ):
-            self._words[word] = ctypes.cast(function, ctypes.c_void_p).value
+            self._words[word] = ctypes.cast(function, ctypes.c_void_p).value or 0
 
     def _grow(self, workers: int) -> None:
         pointer = ctypes.c_void_p

@@ -14,14 +14,16 @@ from anygemm.backends.gpu.tiling import Tiling, careful_tiling, operand_type, ti
 from anygemm.backends.plan import Backend, Launcher, Plan, Recipe, Step
 from anygemm.formats import Format
 from anygemm.lang import Kernel, argument, block, ceil_div, i64, thread, when
-from anygemm.layout import Layout
-from anygemm.operand import Arguments
+from anygemm.layout import PANEL, Layout
+from anygemm.operand import Arguments, Dense
 from anygemm.parts.product import count_tiles, tile_arguments
 from anygemm.problem import Problem
 
 EACH_THREADS = 256
 SHORTEST_PIECE = 256
 """Of K, when it is split to give idle cores work."""
+LONGEST_STEP = 1 << 22
+"""In bytes, between rows, such that any tile lies within 2 GiB."""
 
 
 class GpuBackend(Backend):
@@ -35,9 +37,8 @@ class GpuBackend(Backend):
         yield from self.gpu.fast_plans(self, problem)
         way = problem.transposed() if problem.n < min(problem.m, 64) else problem
         best = self.best_tiling(way)
-        idle = self.gpu.cores // count_tiles(way, *best.shape)
-        wanted = min(2 * idle, problem.k // SHORTEST_PIECE, 64) if idle > 1 else 1
-        if wanted > 1 and split.can_split(way, wanted):
+        wanted = self.splits_to_fill(way, best.shape)
+        if wanted > 1:
             yield split.split_k(self, way, wanted, partial(self.tiled, tiling=best))
         yield self.tiled(way, best)
         yield from (
@@ -57,15 +58,33 @@ class GpuBackend(Backend):
     def launcher(self, step: Step) -> Launcher:
         return self.driver.launcher(step)
 
+    def splits_to_fill(self, problem: Problem, shape: tuple[int, int]) -> int:
+        """Of K, to give idle cores work."""
+        idle = self.gpu.cores // count_tiles(problem, *shape)
+        wanted = min(2 * idle, problem.k // SHORTEST_PIECE, 64) if idle > 1 else 1
+        return wanted if wanted > 1 and split.can_split(problem, wanted) else 1
+
+    def can_rebase(self, problem: Problem) -> bool:
+        steps = [
+            step
+            for x in (problem.a, problem.b, problem.d)
+            for step in (x.strides[-2:] if isinstance(x, Dense) else [x.geometry.panel // PANEL])
+        ]
+        return (
+            self.gpu.has_buffers
+            and not problem.is_complex
+            and all(0 <= s < LONGEST_STEP for s in steps)
+        )
+
     def best_tiling(self, problem: Problem) -> Tiling:
         """The largest that nearly fills the chip and is not mostly padding."""
-        rows = ceil_div(problem.m, problem.batch[0]) if problem.sizes else problem.m
         *larger, smallest = tilings(self.gpu, problem.kind)
         fills = (t for t in larger if 4 * count_tiles(problem, *t.shape) >= 3 * self.gpu.cores)
-        return next((t for t in fills if 2 * rows > t.shape[0]), smallest)
+        return next((t for t in fills if 2 * problem.rows_together > t.shape[0]), smallest)
 
     def tiled(self, problem: Problem, tiling: Tiling) -> Plan:
         kind, (rows, columns) = problem.kind, tiling.shape
+        tiling = tiling._replace(rebases=self.can_rebase(problem))
         recipe = Recipe(tiled, (self.gpu, kind, operand_type(self.gpu, kind)[1], tiling))
         instruction = tiling.instruction(self.gpu, 1, 1).name
         summary = f"tiles of {rows} x {columns} x {tiling.depth} in {tiling.type}, on {instruction}"

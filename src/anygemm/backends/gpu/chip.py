@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from anygemm.backends.gpu.shared_tile import SharedTile
 from anygemm.backends.plan import Plan
 from anygemm.formats import Format
-from anygemm.lang import Index, LaneLayout, MatrixInstruction, Target, Type, Value
+from anygemm.lang import Index, LaneLayout, MatrixInstruction, Pointer, Target, Type, Value
 from anygemm.layout import Layout
 from anygemm.problem import Problem
 
@@ -26,8 +26,13 @@ class Gpu(ABC):
     shared_limit: int
     """Bytes for one block."""
 
-    keeps_subnormals = True
+    keeps_subnormals: bool = True
     """Its 16-bit matrix instructions do."""
+    adds_exactly: bool = True
+    """They give a sum exactly whenever float32 can hold every partial sum."""
+
+    has_buffers = False
+    """`rebased` does something, which needs a tile to lie within 2 GiB of its corner."""
 
     @abstractmethod
     def layout(self, format: Format) -> Layout: ...
@@ -46,6 +51,10 @@ class Gpu(ABC):
 
     def begin(self) -> None:  # noqa: B027
         """What a kernel must do before it touches global memory."""
+
+    def rebased(self, place: Pointer) -> Pointer:
+        """The best way to reach what lies a little after a place that a block agrees on."""
+        return place
 
     def load_fragment(self, tile: SharedTile, layout: LaneLayout, row: Index, k: Index) -> Value:
         return tile.load(layout, row, k)

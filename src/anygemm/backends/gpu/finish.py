@@ -2,14 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import add
 from typing import NamedTuple
 
-from anygemm.backends.gpu.shared_tile import SharedTile
-from anygemm.lang import ROWS, Index, Pointer, Value, loop
+from anygemm.backends.gpu.shared_tile import SharedTile, tile_bytes
+from anygemm.lang import (
+    ROWS,
+    Index,
+    LaneLayout,
+    Pointer,
+    Value,
+    barrier,
+    current,
+    f32,
+    loop,
+    thread,
+    wave,
+    when,
+)
 from anygemm.parts.output import Output
 
 VECTOR = 4
+Fragment = tuple[Index, Index, Value]
+"""Its row and column, and its sums."""
 
 
 class Team(NamedTuple):
@@ -33,3 +50,44 @@ def finish(
         along, across = piece % per_line * VECTOR, piece // per_line
         row, column = (along, across) if axis == ROWS else (across, along)
         output.store(origin[0] + row, origin[1] + column, read(sums.at(row, column)), axis)
+
+
+def finish_in_bands(
+    output: Output,
+    layout: LaneLayout,
+    bands: Sequence[Sequence[Fragment]],
+    origin: tuple[Index, Index],
+    shape: tuple[int, int],
+    holds_sums: Value | None = None,
+) -> None:
+    """The whole block writes one band of rows of this shape after another."""
+    staged = SharedTile.allocate(bands[0][0][2].type.element, shape, output.axis)
+    with loop(0, len(bands)) as band:
+        for i, fragments in enumerate(bands):
+            with when(band == i if holds_sums is None else (band == i) & holds_sums):
+                for fragment in fragments:
+                    staged.store(layout, *fragment)
+        barrier()
+        corner = origin[0] + band * shape[0], origin[1]
+        finish(output, staged, corner, Team(current().threads, thread()))
+        barrier()
+
+
+def sum_over_waves(
+    output: Output, layout: LaneLayout, sums: list[list[Value]], origin: tuple[Index, Index]
+) -> None:
+    """Every wave holds the same grid of fragments, for its part of K. They are added in order."""
+    (height, width), threads = layout.shape, current().threads
+    shape, waves = (height * len(sums), width * len(sums[0])), threads // current().target.wave_size
+    parts = SharedTile.allocate(f32, shape, output.axis, copies=waves)
+    barrier()
+    for i, line in enumerate(sums):
+        for j, fragment in enumerate(line):
+            parts.copy(wave()).store(layout, i * height, j * width, fragment)
+    barrier()
+
+    def total_at(place: Pointer) -> Value:
+        size = tile_bytes(f32, shape, output.axis)
+        return reduce(add, (place.advance(each * size).load(VECTOR) for each in range(waves)))
+
+    finish(output, parts, origin, Team(threads, thread()), total_at)

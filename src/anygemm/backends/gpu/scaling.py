@@ -6,11 +6,11 @@ import math
 from functools import cache
 
 from anygemm.formats import MAX_EXTENT
-from anygemm.lang import Index, LaneLayout, Value, constant, f32, lane, vector
+from anygemm.lang import COLUMNS, ROWS, Index, LaneLayout, Value, constant, f32, lane, vector
 from anygemm.operand import PackedKind
 from anygemm.parts.decoding import constant_run
 from anygemm.parts.factors import Factor, PackedFactor
-from anygemm.parts.product import Decodings
+from anygemm.parts.product import Decodings, Tile
 from anygemm.problem import ProblemKind
 
 ONCE = MAX_EXTENT
@@ -42,3 +42,9 @@ def slot_scales(
     mine = first + layout.origin(lane())[axis]
     scale = cache(lambda offset: factor.scale(mine + offset, k))
     return vector([scale(layout.offset(slot)[axis]) for slot in range(layout.slot_count)])
+
+
+def of_both(tile: Tile, layout: LaneLayout, row: Index, column: Index, k: Index) -> Value:
+    """For a fragment whose rows are A's and whose columns are B's."""
+    of_a = slot_scales(tile.a, layout, ROWS, row, k, is_aligned=not tile.is_grouped)
+    return of_a * slot_scales(tile.b, layout, COLUMNS, column, k)

@@ -31,6 +31,10 @@ class SharedTile:
         size = tile_bytes(self.start.type, self.shape, self.axis)
         return replace(self, start=self.start.advance(which * size))
 
+    def corner(self, row: Index, column: Index) -> SharedTile:
+        """Counted from there, so that further offsets can be constants."""
+        return replace(self, start=self.at(row, column))
+
     def at(self, row: Index, column: Index) -> Pointer:
         along, across = (row, column) if self.axis == ROWS else (column, row)
         return self.start + (across * pitch(self.start.type, self.shape[self.axis]) + along)
@@ -57,5 +61,5 @@ class SharedTile:
             first[self.axis] -= first[self.axis] % length
             groups.setdefault(tuple(first), []).append(slot)
         i, j = layout.origin(lane())
-        mine = replace(self, start=self.at(row + i, column + j))
+        mine = self.corner(i, j).corner(row, column)
         return [(mine.at(*first), slots) for first, slots in groups.items()]

@@ -9,18 +9,19 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 from anygemm.backends.gpu import scaling
 from anygemm.backends.gpu.chip import Gpu
-from anygemm.backends.gpu.finish import Team, finish
+from anygemm.backends.gpu.finish import finish_in_bands
 from anygemm.backends.gpu.shared_tile import SharedTile
 from anygemm.backends.gpu.tiling import Tiling, careful_tiling
 from anygemm.lang import (
-    COLUMNS,
     ROWS,
     Kernel,
     MatrixInstruction,
+    Pointer,
     Value,
     Variable,
     argument,
@@ -39,6 +40,7 @@ from anygemm.lang import (
     where,
 )
 from anygemm.parts.factors import DenseFactor, Factor, PackedFactor
+from anygemm.parts.packed import PackedMatrix
 from anygemm.parts.product import CAREFUL, Decodings, Product, Tile
 from anygemm.problem import ProblemKind
 
@@ -76,62 +78,64 @@ def ordinary_scales(gpu: Gpu, product: Product) -> Iterator[None]:
 class _Wave(NamedTuple):
     """A wave's fragments are spread over the tile, so that each band of rows has one of each."""
 
-    rows: list[Value]
-    columns: list[Value]
+    row: Value
+    column: Value
+    rows: range
+    """Of its fragments, from its first."""
+    columns: range
     works: Value
+
+    @classmethod
+    def of(cls, tiling: Tiling, mma: MatrixInstruction) -> _Wave:
+        (down, across), (height, width, _) = tiling.waves, mma.shape
+        rows, columns = (
+            range(0, tiling.shape[0], down * height),
+            range(0, tiling.shape[1], across * width),
+        )
+        return cls(
+            wave() // across * height,
+            wave() % across * width,
+            rows,
+            columns,
+            wave() < down * across,
+        )
 
 
 def _multiply_tile(gpu: Gpu, tile: Tile, tiling: Tiling) -> None:
     mma, depth = tiling.instruction(gpu, tile.a.axis, tile.b.axis), tiling.depth
-    number = wave()
-    places = number // tiling.waves[1], number % tiling.waves[1]
-    rows, columns = (
-        [place * side + first for first in range(0, extent, waves * side)]
-        for place, side, extent, waves in zip(
-            places, mma.shape, tiling.shape, tiling.waves, strict=False
-        )
-    )
-    mine = _Wave(rows, columns, number < math.prod(tiling.waves))
-    sums = [[Variable(0, mma.accumulator.x(mma.c.slot_count)) for _ in columns] for _ in rows]
+    mine, sums_type = _Wave.of(tiling, mma), mma.accumulator.x(mma.c.slot_count)
+    sums = [[Variable(0, sums_type) for _ in mine.columns] for _ in mine.rows]
+
+    rebase = gpu.rebased if tiling.rebases else None
 
     with shared_scope():
         a, b = (
             SharedTile.allocate(tiling.type, (side, depth), factor.axis, tiling.buffers)
             for side, factor in zip(tiling.shape, (tile.a, tile.b), strict=True)
         )
-        with loop(
-            tile.k_start, where(tile.k_stop > tile.k_start, tile.k_stop + depth, 0), depth
-        ) as k:
+        stop = where(tile.k_stop > tile.k_start, tile.k_stop + depth, 0)
+        with loop(tile.k_start, stop, depth) as k:
             turn = k // depth % tiling.buffers
-            before = tiling.buffers - 1 - turn
-            fetched = _fetch(tile.a, tile.row, k, a.copy(turn)) + _fetch(
-                tile.b, tile.column, k, b.copy(turn)
-            )
+            fetched = _fetch(tile.a, tile.row, k, a.copy(turn), rebase)
+            fetched += _fetch(tile.b, tile.column, k, b.copy(turn), rebase)
             with when((k > tile.k_start) & mine.works):
-                _multiply(
-                    gpu, mma, tile, tiling, mine, sums, a.copy(before), b.copy(before), k - depth
-                )
+                left, right = (x.copy(tiling.buffers - 1 - turn) for x in (a, b))
+                _multiply(gpu, mma, tile, tiling, mine, sums, left, right, k - depth)
             if tiling.buffers == 1:
                 barrier()
             for deposit in fetched:
                 deposit()
             barrier()
 
-    output, band_rows = tile.output(), tiling.waves[0] * mma.shape[0]
-    staged = SharedTile.allocate(mma.accumulator, (band_rows, tiling.shape[1]), output.axis)
-    with loop(0, len(rows)) as band:
-        for i, line in enumerate(sums):
-            with when((band == i) & mine.works):
-                for column, fragment in zip(columns, line, strict=True):
-                    staged.store(mma.c, rows[0], column, fragment.value)
-        barrier()
-        finish(
-            output,
-            staged,
-            (tile.row + band * band_rows, tile.column),
-            Team(current().threads, thread()),
-        )
-        barrier()
+    output = tile.output()
+    if tiling.rebases:
+        output.d = output.d.rebased(gpu.rebased, tile.row, tile.column)
+    bands = [
+        [(mine.row, mine.column + j, x.value) for j, x in zip(mine.columns, line, strict=True)]
+        for line in sums
+    ]
+    band = mine.rows.step, tiling.shape[1]
+    finish_in_bands(output, mma.c, bands, (tile.row, tile.column), band, mine.works)
 
 
 def _multiply(
@@ -145,40 +149,43 @@ def _multiply(
     b: SharedTile,
     first_k: Value,
 ) -> None:
-    step = mma.shape[2]
-    chain = tiling.scale_every or step
+    chain = tiling.scale_every or mma.shape[2]
     with loop(0, tiling.depth, tiling.unroll) as start:
-        for k in (start + offset for offset in range(0, tiling.unroll, chain)):
-            ks = [k + offset for offset in range(0, chain, step)]
-            lefts = [[gpu.load_fragment(a, mma.a, row, at) for at in ks] for row in mine.rows]
+        a, b = a.corner(mine.row, start), b.corner(mine.column, start)
+        for k in range(0, tiling.unroll, chain):
+            steps = range(k, k + chain, mma.shape[2])
+            lefts = [[gpu.load_fragment(a, mma.a, row, at) for at in steps] for row in mine.rows]
             for j, column in enumerate(mine.columns):
-                rights = [gpu.load_fragment(b, mma.b, column, at) for at in ks]
+                rights = [gpu.load_fragment(b, mma.b, column, at) for at in steps]
                 for i, row in enumerate(mine.rows):
                     total = sums[i][j]
-                    if not tiling.scale_every:
-                        total.value = mma(lefts[i][0], rights[0], total.value)
-                        continue
-                    partial = Variable(0, total.type)
+                    partial = Variable(0, total.type) if tiling.scale_every else total
                     for left, right in zip(lefts[i], rights, strict=True):
                         partial.value = mma(left, right, partial.value)
-                    scales = scaling.slot_scales(
-                        tile.a, mma.c, ROWS, tile.row + row, first_k + k, not tile.is_grouped
-                    )
-                    scales *= scaling.slot_scales(
-                        tile.b, mma.c, COLUMNS, tile.column + column, first_k + k
-                    )
-                    total.value = fma(partial.value, scales, total.value)
+                    if tiling.scale_every:
+                        corner = tile.row + mine.row + row, tile.column + mine.column + column
+                        scales = scaling.of_both(tile, mma.c, *corner, first_k + start + k)
+                        total.value = fma(partial.value, scales, total.value)
 
 
-def _fetch(factor: Factor, row: Value, k: Value, into: SharedTile) -> list[Callable[[], None]]:
+def _fetch(
+    factor: Factor,
+    row: Value,
+    k: Value,
+    into: SharedTile,
+    rebase: Callable[[Pointer], Pointer] | None,
+) -> list[Callable[[], None]]:
     """Starts this thread's loads. Each function that it gives decodes one, and stores it."""
     if isinstance(factor, DenseFactor):
+        if rebase:
+            factor = replace(factor, matrix=factor.matrix.rebased(rebase, row, k))
         size = factor.matrix.start.type.size
         length = min(16 // size, 32 // into.start.type.size, into.shape[into.axis])
         count = math.prod(into.shape) // length
         return [_fetch_vector(factor, row, k, into, length, *piece) for piece in _pieces(count)]
     count = math.prod(into.shape) // len(factor.matrix.layout.columns)
-    return [_fetch_strand(factor, row, k, into, *piece) for piece in _pieces(count)]
+    codes = factor.matrix.rebased(rebase, *factor.stored(row, k)) if rebase else factor.matrix
+    return [_fetch_strand(factor, codes, row, k, into, *piece) for piece in _pieces(count)]
 
 
 def _pieces(count: int) -> Iterator[tuple[Value, Value]]:
@@ -209,7 +216,13 @@ def _fetch_vector(
 
 
 def _fetch_strand(
-    factor: PackedFactor, row: Value, k: Value, into: SharedTile, piece: Value, exists: Value
+    factor: PackedFactor,
+    codes: PackedMatrix,
+    row: Value,
+    k: Value,
+    into: SharedTile,
+    piece: Value,
+    exists: Value,
 ) -> Callable[[], None]:
     matrix, layout = factor.matrix, factor.matrix.layout
     (top, left), (height, _) = factor.stored(row, k), factor.stored(*into.shape)
@@ -217,7 +230,7 @@ def _fetch_strand(
     i, j = line % height, line // height * layout.span
     words = Variable(0, matrix.words_type)
     with when((top + i < matrix.shape[0]) & (left + j < matrix.shape[1])):
-        words.value = matrix.load_words(top + i, left + j, strand)
+        words.value = codes.load_words(top + i, left + j, strand)
     scales = matrix.load_scales(top + i, left + j, strand)
 
     def deposit() -> None:

@@ -46,6 +46,8 @@ class Tiling(NamedTuple):
     lane_side: int = 0
     """If not 0, there is no matrix instruction, and each lane multiplies squares this large."""
     scale_every: int = 0
+    rebases: bool = False
+    """See `Gpu.rebased`."""
 
     def instruction(self, gpu: Gpu, a_axis: int, b_axis: int) -> MatrixInstruction:
         found = None if self.lane_side else gpu.matrix_instruction(self.type)
@@ -82,7 +84,8 @@ def tilings(gpu: Gpu, kind: ProblemKind) -> Iterator[Tiling]:
     is_lean = is_lean and (mma is not None or type.size <= 4)
     for shape in SHAPES[0 if is_lean else 2 :]:
         waves = (2, 4) if shape == SHAPES[0] and gpu.target.wave_size == 32 else (2, 2)
-        if any(side < _least_extents(x)[0] for side, x in zip(shape, operands, strict=True)):
+        least = (max(_least_extents(x)[0], 2 * (mma.shape[0] if mma else 1)) for x in operands)
+        if any(side < extent for side, extent in zip(shape, least, strict=True)):
             continue
         size = sum(
             tile_bytes(type, (side, depth), _axis(x))

@@ -61,7 +61,9 @@ class DenseBoxes(NamedTuple):
     def size(self) -> int:
         return self.rows * self.lines * SWIZZLE_BYTES
 
-    copied_bytes = size
+    @property
+    def copied_bytes(self) -> int:
+        return self.size
 
     def maps(self, x: Operand) -> Arguments:
         assert isinstance(x, Dense)
@@ -145,7 +147,7 @@ class PackedBoxes(NamedTuple):
     def load(self, stage: Pointer, row: Value, k: Value, batch: list[Value], done: Pointer) -> None:
         top, left = (k, row) if self.kind.transposed else (row, k)
         for name, target in zip(self.parts, self.tile(stage, 0, 0), strict=False):
-            places = [0, left // SPAN, top // PANEL, *batch_places(name, batch)]
+            places: list[Index] = [0, left // SPAN, top // PANEL, *batch_places(name, batch)]
             hopper.load_box(target, hopper.tensor_map(name), places, done)
 
     def tile(self, stage: Pointer, panel: Index, tile: Index) -> tuple[Pointer, Pointer]:

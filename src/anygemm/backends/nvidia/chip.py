@@ -69,7 +69,7 @@ class Nvidia(Gpu):
         lines = Digit(8, columns=1) if turned else Digit(8, rows=1)
         i, j = LaneLayout((lines, *layout.slots[1:]), ()).origin(lane())
         count = layout.slot_count * type.size // 4
-        return ptx.load_matrices(tile.at(row + i, k + j), count, turned).view(type)
+        return ptx.load_matrices(tile.corner(i, j).at(row, k), count, turned).view(type)
 
 
 KNOWN = {

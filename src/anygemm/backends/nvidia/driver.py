@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import ctypes
-import struct
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from functools import cache, lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from anygemm.backends.gpu.backend import GpuBackend
 from anygemm.backends.gpu.driver import Driver
+from anygemm.backends.gpu.runtime import NO_TIMING, Function, Parameters, Runtime
 from anygemm.backends.nvidia.chip import Nvidia
 from anygemm.backends.nvidia.hopper import TensorMap
 from anygemm.backends.plan import Derived, Given, Launcher, Recipe, Signature, Step
 from anygemm.lang import llvm
 
-_OUT_OF_MEMORY = 2
 _SM_COUNT, _MAJOR, _MINOR, _SHARED_LIMIT = 16, 75, 76, 97
 _MAX_DYNAMIC_SHARED = 8
 _CLUSTER_DIMENSION, _MAY_START_EARLY = 4, 6
-_NO_TIMING = 2
 _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
 _SWIZZLE_128, _PROMOTE_TO_256 = 3, 3
 
@@ -42,47 +39,30 @@ class _Configuration(ctypes.Structure):
     )
 
 
-class _Function(NamedTuple):
-    handle: c_void_p
-    signature: Signature
-    threads: int
-    shared_bytes: int
-
-
 @cache
-def _library() -> ctypes.CDLL:
+def _runtime() -> Runtime:
     try:
-        return ctypes.CDLL("libcuda.so.1")
+        library = ctypes.CDLL("libcuda.so.1")
     except OSError:
         raise RuntimeError(
             "device 'cuda' needs NVIDIA's driver (libcuda.so.1); install it"
         ) from None
 
-
-def _check(status: int, doing: str) -> None:
-    if status:
+    def describe(status: int) -> bytes | None:
         text = c_char_p()
-        _library().cuGetErrorString(status, byref(text))
-        kind = MemoryError if status == _OUT_OF_MEMORY else RuntimeError
-        raise kind(f"{doing} failed: {(text.value or b'').decode()} (CUDA error {status})")
+        library.cuGetErrorString(status, byref(text))
+        return text.value
 
-
-def _call(name: str, *arguments: Any) -> None:
-    _check(getattr(_library(), name)(*arguments), name)
-
-
-def _result(name: str, type: Any, *arguments: Any) -> Any:
-    result = type()
-    _call(name, byref(result), *arguments)
-    return result
+    runtime = Runtime(library, describe)
+    runtime.call("cuInit", 0)
+    return runtime
 
 
 def device_count() -> int:
     try:
-        _call("cuInit", 0)
+        return int(_runtime().result("cuDeviceGetCount", c_int).value)
     except RuntimeError:
         return 0
-    return int(_result("cuDeviceGetCount", c_int).value)
 
 
 def open_gpu(which: str) -> GpuBackend:
@@ -92,39 +72,39 @@ def open_gpu(which: str) -> GpuBackend:
 
 class CudaDriver(Driver):
     def __init__(self, index: int) -> None:
-        _call("cuInit", 0)
+        self._cuda = _runtime()
         if index >= device_count():
             raise ValueError(f"device is cuda:{index}, but there are {device_count()} NVIDIA GPUs")
-        device = _result("cuDeviceGet", c_int, index)
+        device = self._cuda.result("cuDeviceGet", c_int, index)
         major, minor, cores, shared_limit = (
-            _result("cuDeviceGetAttribute", c_int, attribute, device).value
+            self._cuda.result("cuDeviceGetAttribute", c_int, attribute, device).value
             for attribute in (_MAJOR, _MINOR, _SM_COUNT, _SHARED_LIMIT)
         )
         self.gpu = Nvidia.of(10 * major + minor, cores, shared_limit)
         name = ctypes.create_string_buffer(256)
-        _call("cuDeviceGetName", name, len(name), device)
+        self._cuda.call("cuDeviceGetName", name, len(name), device)
         self.name = name.value.decode()
         # The primary context is the one that every array library uses.
-        self._context = _result("cuDevicePrimaryCtxRetain", c_void_p, device)
+        self._context = self._cuda.result("cuDevicePrimaryCtxRetain", c_void_p, device)
         # Never unloaded: a captured graph may hold any of them.
         self._function = cache(self._load)
         self._encoded = lru_cache(maxsize=8192)(self._encode)
 
     def launcher(self, step: Step) -> Launcher:
-        function = self._function(step.recipe)
-        signature, configuration = function.signature, self._configuration(step, function)
-        values = signature.bind({name: self._late(x) for name, x in step.arguments.items()})
-        pack_into = struct.Struct(signature.format).pack_into
-        block = ctypes.create_string_buffer(signature.size)
-        places = [ctypes.addressof(block) + offset for offset in signature.offsets]
-        arguments = byref(configuration), function.handle, (c_void_p * len(places))(*places), None
-        start, find_context = _library().cuLaunchKernelEx, _library().cuCtxGetCurrent
-        context, found, lock = self._context.value, c_void_p(), threading.Lock()
+        function, library = self._function(step.recipe), self._cuda.library
+        late = {name: self._late(value) for name, value in step.arguments.items()}
+        parameters, configuration = (
+            Parameters(function.signature, late),
+            self._configuration(step, function),
+        )
+        arguments = byref(configuration), function.handle, parameters.pointers, None
+        start, find_context = library.cuLaunchKernelEx, library.cuCtxGetCurrent
+        context, found = self._context.value, c_void_p()
         into_found = byref(found)
 
         def launch(given: Given, stream: int) -> None:
-            with lock:
-                pack_into(block, 0, *values(given))
+            with parameters.lock:
+                parameters.fill(given)
                 configuration.stream = stream
                 find_context(into_found)
                 if found.value == context:
@@ -133,18 +113,18 @@ class CudaDriver(Driver):
                     with self._current():
                         status = start(*arguments)
             if status:
-                _check(status, "launching a kernel")
+                self._cuda.check(status, "launching a kernel")
 
         return launch
 
     def allocate(self, size: int) -> int:
         with self._current():
-            return int(_result("cuMemAlloc_v2", c_uint64, c_size_t(size)).value)
+            return int(self._cuda.result("cuMemAlloc_v2", c_uint64, c_size_t(size)).value)
 
     def free(self, pointer: int) -> None:
         with self._current():
-            _call("cuCtxSynchronize")
-            _call("cuMemFree_v2", c_uint64(pointer))
+            self._cuda.call("cuCtxSynchronize")
+            self._cuda.call("cuMemFree_v2", c_uint64(pointer))
 
     def upload(self, pointer: int, host: int, size: int, stream: int) -> None:
         self._copy("cuMemcpyHtoDAsync_v2", pointer, host, size, stream)
@@ -154,38 +134,42 @@ class CudaDriver(Driver):
 
     def wait(self, stream: int) -> None:
         with self._current():
-            _call("cuStreamSynchronize", c_void_p(stream))
+            self._cuda.call("cuStreamSynchronize", c_void_p(stream))
 
     def order(self, first: int, then: int) -> None:
         if first != then:
             with self._current():
-                event = _result("cuEventCreate", c_void_p, _NO_TIMING)
-                _call("cuEventRecord", event, c_void_p(first))
-                _call("cuStreamWaitEvent", c_void_p(then), event, 0)
-                _call("cuEventDestroy_v2", event)
+                event = self._cuda.result("cuEventCreate", c_void_p, NO_TIMING)
+                self._cuda.call("cuEventRecord", event, c_void_p(first))
+                self._cuda.call("cuStreamWaitEvent", c_void_p(then), event, 0)
+                self._cuda.call("cuEventDestroy_v2", event)
 
     @contextmanager
     def _current(self) -> Iterator[None]:
-        _call("cuCtxPushCurrent_v2", self._context)
+        self._cuda.call("cuCtxPushCurrent_v2", self._context)
         try:
             yield
         finally:
-            _result("cuCtxPopCurrent_v2", c_void_p)
+            self._cuda.result("cuCtxPopCurrent_v2", c_void_p)
 
     def _copy(self, name: str, target: int, source: int, size: int, stream: int) -> None:
         with self._current():
-            _call(name, c_void_p(target), c_void_p(source), c_size_t(size), c_void_p(stream))
+            self._cuda.call(
+                name, c_void_p(target), c_void_p(source), c_size_t(size), c_void_p(stream)
+            )
         self.wait(stream)
 
-    def _load(self, recipe: Recipe) -> _Function:
+    def _load(self, recipe: Recipe) -> Function:
         kernel = recipe.trace()
         with self._current():
-            module = _result("cuModuleLoadData", c_void_p, llvm.assembly(kernel).encode())
-            handle = _result("cuModuleGetFunction", c_void_p, module, kernel.name.encode())
-            _call("cuFuncSetAttribute", handle, _MAX_DYNAMIC_SHARED, kernel.shared_bytes)
-        return _Function(handle, Signature.of(kernel), kernel.threads, kernel.shared_bytes)
+            module = self._cuda.result("cuModuleLoadData", c_void_p, llvm.assembly(kernel).encode())
+            handle = self._cuda.result(
+                "cuModuleGetFunction", c_void_p, module, kernel.name.encode()
+            )
+            self._cuda.call("cuFuncSetAttribute", handle, _MAX_DYNAMIC_SHARED, kernel.shared_bytes)
+        return Function(handle, Signature.of(kernel), kernel.threads, kernel.shared_bytes)
 
-    def _configuration(self, step: Step, function: _Function) -> _Configuration:
+    def _configuration(self, step: Step, function: Function) -> _Configuration:
         wanted = []
         if "sm_90" in self.gpu.target.features:
             wanted.append(_Attribute(_MAY_START_EARLY, (1,)))
@@ -204,7 +188,7 @@ class CudaDriver(Driver):
         rank, room = len(extents), ctypes.create_string_buffer(256)
         place = ctypes.addressof(room) // 128 * 128 + 128
         with self._current():
-            _call(
+            self._cuda.call(
                 "cuTensorMapEncodeTiled",
                 c_void_p(place),
                 _UNSIGNED_TYPES[element_bytes],

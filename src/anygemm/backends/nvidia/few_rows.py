@@ -8,14 +8,12 @@ shared memory, so they meet only once, to add up their sums.
 from __future__ import annotations
 
 import math
-from functools import reduce
-from operator import add
 from typing import NamedTuple
 
 from anygemm.backends.gpu import scaling
 from anygemm.backends.gpu.chip import Gpu
-from anygemm.backends.gpu.finish import VECTOR, Team, finish
-from anygemm.backends.gpu.shared_tile import SharedTile, tile_bytes
+from anygemm.backends.gpu.finish import sum_over_waves
+from anygemm.backends.gpu.shared_tile import SharedTile
 from anygemm.backends.gpu.tiled import ordinary_scales
 from anygemm.backends.nvidia import instructions as ptx
 from anygemm.backends.nvidia.weights import STEP, WeightTile, streamed_scale_bytes, unapplied_shift
@@ -29,7 +27,6 @@ from anygemm.lang import (
     Type,
     Value,
     Variable,
-    barrier,
     block,
     ceil_div,
     clamp,
@@ -104,7 +101,9 @@ def few_rows(
             with when(tile.row < tile.stop_row):
                 with shared_scope():
                     sums = _stream(tile, x, type, shape, scaling.interval(kind, decodings))
-                _sum_over_warps(tile, sums, shape, unapplied_shift(decodings[1]))
+                output = tile.output(unapplied_shift(decodings[1]))
+                by_rows = [[total.value for total in line] for line in zip(*sums, strict=True)]
+                sum_over_waves(output, ptx.SUMS.transposed(), by_rows, (tile.row, tile.column))
     return kernel
 
 
@@ -223,23 +222,6 @@ def _multiply(
                     if tile.b.scales_sums:
                         factor *= weights.row_scales(first)
                     total.value = fma(partials[i].value, factor, total.value)
-
-
-def _sum_over_warps(tile: Tile, sums: list[list[Variable]], shape: Shape, shift: int) -> None:
-    output = tile.output(shift)
-    extents = 8 * len(sums[0]), shape.panels * PANEL
-    parts = SharedTile.allocate(f32, extents, output.axis, copies=shape.warps)
-    barrier()
-    for panel, line in enumerate(sums):
-        for i, total in enumerate(line):
-            parts.copy(wave()).store(ptx.SUMS.transposed(), 8 * i, panel * PANEL, total.value)
-    barrier()
-
-    def total_at(place: Pointer) -> Value:
-        size = tile_bytes(f32, extents, output.axis)
-        return reduce(add, (place.advance(warp * size).load(VECTOR) for warp in range(shape.warps)))
-
-    finish(output, parts, (tile.row, tile.column), Team(32 * shape.warps, thread()), total_at)
 
 
 def _prefetch(tile: Tile, shape: Shape) -> None:

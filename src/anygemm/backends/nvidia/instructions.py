@@ -110,7 +110,7 @@ def sync_warp() -> None:
 
 
 def prefetch(start: Pointer, size: Index) -> None:
-    """Into L2, where the chip can. Being coherent, it may come before `wait_for_earlier_kernels`."""
+    """Into L2, where the chip can. It is coherent, so it need not wait for earlier kernels."""
     if "sm_90" in current().target.features:
         text = "cp.async.bulk.prefetch.L2.global [%0], %1;"
         ptx("prefetch", text, [], [global_address, i32], needs="sm_90").issue(start, size)

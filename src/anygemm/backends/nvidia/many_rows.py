@@ -20,11 +20,9 @@ from anygemm.backends.nvidia.boxes import SPAN, DenseBoxes, PackedBoxes
 from anygemm.backends.nvidia.hopper import SWIZZLE_BYTES, WARPGROUP, Barriers, SharedOperand
 from anygemm.backends.nvidia.weights import STEP, WeightTile, unapplied_shift
 from anygemm.lang import (
-    COLUMNS,
-    ROWS,
+    Index,
     Kernel,
     Pointer,
-    Type,
     Value,
     Variable,
     argument,
@@ -268,12 +266,9 @@ def _slab_start(shape: Shape, slab: int) -> Value:
 
 
 def _scales(shape: Shape, work: _Work, slab: int, k: Value) -> Value:
-    tile, layout = work.tile, hopper.wide_sums(shape.rows)
-    row = work.column + _slab_start(shape, slab) + wave() % 4 * PANEL
-    of_weights = scaling.slot_scales(tile.b, layout, ROWS, row, k)
-    return of_weights * scaling.slot_scales(
-        tile.a, layout, COLUMNS, tile.row, k, not tile.is_grouped
-    )
+    column = work.column + _slab_start(shape, slab) + wave() % 4 * PANEL
+    layout = hopper.wide_sums(shape.rows).transposed()
+    return scaling.of_both(work.tile, layout, work.tile.row, column, k)
 
 
 class _Slab:
@@ -303,6 +298,8 @@ class _Slab:
         boxes, factor = self._boxes, self._work.tile.b
         assert isinstance(boxes, PackedBoxes) and isinstance(factor, PackedFactor)
         if number not in self._tiles:
+            row: Index
+            column: Index
             if factor.transposed:
                 row, column = number * PANEL, self._start
             else:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 
 from anygemm.backends import conversions
 from anygemm.backends.gpu import scaling
@@ -37,12 +38,6 @@ class Operands:
     staging: tuple[Step, ...] = ()
     workspace: int = 0
 
-    @property
-    def rows(self) -> int:
-        """That meet the same weights."""
-        problem = self.problem
-        return ceil_div(problem.m, min(problem.batch[0], problem.m)) if problem.sizes else problem.m
-
     def decodings(self, may_fold: bool = True) -> Decodings:
         b = self.problem.b.kind
         of_weights = weights.decoding(b, self.type, may_fold) if isinstance(b, PackedKind) else None
@@ -58,7 +53,7 @@ def fast_plans(backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
     is_hopper = "sm_90a" in backend.gpu.target.features
     streams = isinstance(problem.b, Packed) and not problem.b.transposed
     few = operands(backend, problem, along_k=True) if streams else None
-    if few and few.rows <= (FEW_ROWS if is_hopper else 4 * FEW_ROWS):
+    if few and problem.rows_together <= (FEW_ROWS if is_hopper else 4 * FEW_ROWS):
         yield few_rows_plan(few, few_rows_shape(few))
     many = (
         operands(backend, problem, along_k=False)
@@ -81,7 +76,8 @@ def operands(backend: GpuBackend, problem: Problem, along_k: bool) -> Operands |
     if (isinstance(a, Packed) and type != bf16) or (isinstance(b, Dense) and b.dtype != type.dtype):
         return None
     if isinstance(a, Dense) and a.dtype == type.dtype and boxes.has_aligned_lines(a):
-        if a.kind.axis == COLUMNS or not (along_k or type == i8 or problem.m < 64):
+        may_be_turned = not along_k and type.size == 2 and problem.m >= 64
+        if a.kind.axis == COLUMNS or may_be_turned:
             return Operands(backend, problem, type, a)
 
     distinct = [n if step else 1 for n, step in zip(a.batch, a.strides, strict=False)]
@@ -122,23 +118,26 @@ def _can_copy_weights(problem: Problem) -> bool:
 
 
 def few_rows_shape(operands: Operands) -> few_rows.Shape:
+    """As many panels to a block as give each SM one block, or an equal number of them."""
     problem, gpu = operands.problem, operands.backend.gpu
     assert isinstance(problem.b, Packed)
-    rows = 16 if operands.rows > 8 else 8 if operands.rows > 2 or problem.sizes else 2
+    rows = (
+        16
+        if operands.problem.rows_together > 8
+        else 8
+        if operands.problem.rows_together > 2 or problem.sizes
+        else 2
+    )
     if isinstance(problem.a, Packed) and problem.m > rows:
         rows = 16
-    # More panels share each copy of the activations, as long as every SM has a block.
-    fills = (p for p in (4, 2) if 8 * count_tiles(problem, rows, p * PANEL) >= 7 * gpu.cores)
-    panels = min(next(fills, 1), 4 if rows > 2 else 2)
-    shape = few_rows.Shape(rows, panels, warps=8, tiles=1, stages=4, prefetch=16)
-    while (
-        shape.stages > 2
-        and shape.shared_bytes(problem.b.layout) > gpu.shared_limit // 2 - _RESERVED
-    ):
-        shape = shape._replace(stages=shape.stages - 1)
-    if shape.shared_bytes(problem.b.layout) > gpu.shared_limit:
-        shape = shape._replace(warps=4)
-    return shape
+    total, most = count_tiles(problem, rows, PANEL), 8 if rows < 16 else 4
+    rounds = ceil_div(total, most * gpu.cores)
+    panels = ceil_div(total, rounds * gpu.cores) if rounds <= 2 else 4
+    # A lone block takes its whole SM, or the next kernel's would come to lie two on some.
+    room = gpu.shared_limit if rounds == 1 else gpu.shared_limit // 2 - _RESERVED
+    sizes = product((16, 8, 4)[rounds > 1 :], (3, 2))
+    shapes = [few_rows.Shape(rows, panels, warps, 1, stages, 32) for warps, stages in sizes]
+    return next((s for s in shapes if s.shared_bytes(problem.b.layout) <= room), shapes[-1])
 
 
 def few_rows_plan(operands: Operands, shape: few_rows.Shape) -> Plan:
@@ -154,7 +153,7 @@ def few_rows_plan(operands: Operands, shape: few_rows.Shape) -> Plan:
     )
     columns = shape.panels * PANEL
     step = backend.product_step(recipe, problem, (shape.rows, columns), **operands.x.arguments("x"))
-    summary = f"mma.sync in {operands.type}, {columns} rows of weights a block, K over {shape.warps} warps"
+    summary = f"mma.sync in {operands.type}, {columns} columns a block, K over {shape.warps} warps"
     return operands.plan("few_rows", summary, step)
 
 
@@ -167,7 +166,7 @@ def many_rows_shapes(operands: Operands) -> Iterator[many_rows.Shape]:
     # Scales that multiply the sums take as many registers again.
     most_sums = 256 if interval is None else 128
     for rows in (16, 32, 64, 128, 256):
-        is_too_tall = rows >= 2 * max(operands.rows, 16)
+        is_too_tall = rows >= 2 * max(operands.problem.rows_together, 16)
         if is_too_tall or rows < _least_rows(operands) or rows > most_sums:
             continue
         for slabs in (1, 2) if 2 * rows <= most_sums and rows >= 64 else (1,):

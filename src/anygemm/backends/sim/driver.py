@@ -6,19 +6,21 @@ import ctypes
 from functools import lru_cache
 from typing import Any
 
+from anygemm.backends.amd import TARGETS
+from anygemm.backends.amd.chip import Amd
 from anygemm.backends.gpu.backend import GpuBackend
 from anygemm.backends.gpu.chip import Gpu
 from anygemm.backends.gpu.driver import Driver
 from anygemm.backends.nvidia import chip as nvidia_chips
 from anygemm.backends.nvidia.hopper import TensorMap
 from anygemm.backends.plan import Given, Launcher, Recipe, Step
-from anygemm.backends.sim import nvidia
+from anygemm.backends.sim import amd, nvidia
 from anygemm.backends.sim.machine import simulate
 from anygemm.backends.sim.memory import GlobalMemory
 from anygemm.operand import Slot
 
-CHIPS: dict[str, Gpu] = {**nvidia_chips.KNOWN}
-MODELS = {**nvidia.MODELS}
+CHIPS: dict[str, Gpu] = {**{name: Amd.of(name) for name in TARGETS}, **nvidia_chips.KNOWN}
+MODELS = amd.MODELS | nvidia.MODELS
 
 _traced = lru_cache(maxsize=32)(Recipe.trace)
 

@@ -124,7 +124,7 @@ class Wave:
             if op.name in OPERATIONS:
                 result = OPERATIONS[op.name](op, *operands)
             elif op.name == "instruction":
-                result = self.blocks.models[op.detail.name](self, op, *operands)
+                result = self.blocks.models[op.detail.model or op.detail.name](self, op, *operands)
             else:
                 result = getattr(self, f"op_{op.name}")(op, *operands)
             if isinstance(result, Generator):
@@ -147,6 +147,17 @@ class Wave:
         if (mask.any(axis=1) != mask.all(axis=1)).any():
             raise Fault("only some lanes reach an operation that needs the whole wave")
         return np.flatnonzero(mask[:, 0])
+
+    def first_lane(self, x: Array) -> Array:
+        """Of a value on which the running lanes must agree."""
+        if x.shape[1] == 1:
+            return x
+        first = np.take_along_axis(
+            self.spread(x), self.spread(self.mask).argmax(axis=1)[:, None], 1
+        )
+        if (self.mask & (x != first)).any():
+            raise Fault("lanes differ on a value that must be the same in all")
+        return first
 
     def scattered(self, threads: Any, data: Array, type: Type) -> Array:
         """A value from the bytes of the running threads."""
@@ -225,12 +236,7 @@ class Wave:
     def op_uniform(self, op: Op, x: Array) -> Array:
         if self.blocks.kernel.target.triple.startswith("nvptx"):
             self.whole_blocks()
-        first = np.take_along_axis(
-            self.spread(x), self.spread(self.mask).argmax(axis=1)[:, None], 1
-        )
-        if (self.mask & (x != first)).any():
-            raise Fault("lanes differ on a value that must be uniform")
-        return first[:1] if (first == first[0]).all() else first
+        return self.first_lane(x)
 
     def op_barrier(self, op: Op) -> Waiting:
         return self.meet("block", lambda: self.blocks.wave_count)
@@ -268,7 +274,7 @@ class Wave:
     def combine(self, operation: str, addresses: Array, terms: Array) -> Array:
         """Atomically, lane by lane. Gives the bytes that each found."""
         found = np.empty_like(terms)
-        combine = {"add": np.add, "max": np.maximum, "exchange": lambda old, new: new}[operation]
+        combine: Any = {"add": np.add, "max": np.maximum}.get(operation, lambda old, new: new)
         left = np.arange(len(addresses))
         while left.size:
             now = left[np.unique(addresses[left], return_index=True)[1]]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import count
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-_SPACING = 44
-"""Allocations are this many bits apart, so that no stray address lands in another."""
+_SPACING = 35
+"""Allocations are this many bits apart, so that a stray address seldom lands in another."""
 _POISON = 0xFF
 IN_FLIGHT = np.iinfo(np.uint32).max
 """The time of an access that has started and not been waited for."""
@@ -24,10 +24,13 @@ class Fault(Exception):
 class GlobalMemory:
     def __init__(self) -> None:
         self._blocks: dict[int, Array] = {}
-        self._numbers = count(1)
+        self._numbers = cycle(range(1, 1 << 48 - _SPACING))
 
     def allocate(self, size: int) -> int:
-        number = next(self._numbers)
+        unused = (n for n in islice(self._numbers, 1 << 48 - _SPACING) if n not in self._blocks)
+        number = next(unused, None)
+        if number is None:
+            raise MemoryError("the simulator holds as many arrays as it can")
         self._blocks[number] = np.full(size, _POISON, np.uint8)
         return number << _SPACING
 
@@ -93,7 +96,8 @@ class SharedMemory:
         for reader, times in enumerate(self.read_at):
             if places.size and times[places].max() > clock[reader]:
                 raise Fault(
-                    f"race: write to shared memory (LDS) that wave {reader} may still be reading; a barrier is missing"
+                    f"race: write to shared memory (LDS) that wave {reader} "
+                    "may still be reading; a barrier is missing"
                 )
         self.data[places], self.writer[places], self.written_at[places] = (
             data,

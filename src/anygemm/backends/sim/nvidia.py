@@ -76,7 +76,7 @@ def _shared_operand(wave: Wave, descriptor: Array, rows: Array, dtype: Any, turn
         offsets = row // 8 * stride + row % 8 * SWIZZLE_BYTES + k * size
     places = wave.blocks.shared.places(running[:, None, None], _swizzled(start + offsets), size)
     wave.state.setdefault("wgmma", [[]])[-1].append(places)
-    return wave.read_shared(places, IN_FLIGHT).view(dtype)[..., 0]
+    return np.asarray(wave.read_shared(places, IN_FLIGHT).view(dtype)[..., 0])
 
 
 def _wgmma(wave: Wave, op: Op, sums: Array, a: Array, b: Array) -> Array:
@@ -204,7 +204,7 @@ def _box(bound: tuple[TensorMap, int], start: int, corner: list[int]) -> tuple[A
     at = np.indices(map.box[::-1]).reshape(len(map.box), -1)[::-1].T + corner
     addresses = pointer + map.offset + at @ (map.element_bytes, *map.strides)
     places = start + np.arange(len(at)) * map.element_bytes
-    inside = ((at >= 0) & (at < map.extents)).all(axis=1)
+    inside = np.asarray(((at >= 0) & (at < map.extents)).all(axis=1))
     return _swizzled(places) if map.swizzled else places, addresses, inside
 
 

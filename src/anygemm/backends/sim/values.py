@@ -43,7 +43,7 @@ def _unsigned(function: np.ufunc) -> Callable[[Op, Array, Array], Array]:
     return apply
 
 
-def _plain(function: Callable[..., Array]) -> Callable[..., Array]:
+def _plain(function: Any) -> Callable[..., Array]:
     return lambda op, *operands: function(*operands)
 
 
@@ -53,7 +53,8 @@ def _fma(op: Op, a: Array, b: Array, c: Array) -> Array:
 
 
 def _shuffle(op: Op, a: Array, b: Array) -> Array:
-    return (a if max(op.detail) < a.shape[2] else joined([a, b])).take(op.detail, axis=2)
+    source = a if max(op.detail) < a.shape[2] else joined([a, b])
+    return np.asarray(source.take(op.detail, axis=2))
 
 
 OPERATIONS: dict[str, Callable[..., Array]] = {

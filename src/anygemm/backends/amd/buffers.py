@@ -1,0 +1,202 @@
+"""Buffer resources: a base and a size that the hardware checks, with 32-bit offsets.
+
+Out of range, a load gives zero and a store is dropped. Sources disagree on whether the scalar
+offset counts in that check, so keep it 0 where the check matters.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from anygemm.lang import (
+    Index,
+    Operand,
+    Pointer,
+    Type,
+    Value,
+    as_value,
+    clamp,
+    constant,
+    current,
+    f32,
+    i32,
+    i64,
+    shared_address,
+    u8,
+    u16,
+    u32,
+    u64,
+    vector,
+)
+from anygemm.lang.instructions import Instruction, Intrinsic, intrinsic
+
+MAX_BYTES = (1 << 31) - 16
+OUTSIDE = -(1 << 31)
+"""An offset that no buffer reaches, to mask a lane with."""
+
+_RAW_ACCESS = {"gfx9": 0x00020000, "gfx10": 0x31014000, "gfx11": 0x31004000, "gfx12": 0x31004000}
+"""Word 3: 32-bit data, and from gfx10 on, bounds checked in bytes."""
+_DESCRIPTOR = u32.x(4)
+_DEVICE_SCOPE, _NON_TEMPORAL = 2 << 3, 1
+_ONLY_VECTOR_MEMORY = {"gfx9": 0x0F70, "gfx10": 0x3F70}
+"""For s_waitcnt: that counter at 0, and the others at their maxima."""
+
+
+def descriptor(base: Value, size: Value) -> Value:
+    """The four words, from a 64-bit address and a size in bytes."""
+    features = current().target.features
+    if "gfx1250" in features:  # 57 bits of address, then 45 of size
+        return vector([base.view(u64) | size.to(u64) << 57, size.to(u64) >> 7]).view(u32)
+    flags = next((word for name, word in _RAW_ACCESS.items() if name in features), None)
+    if flags is None:
+        raise ValueError(f"{current().target.name} has no buffer resources")
+    address = (base.view(u64) & (1 << 48) - 1).view(u32)
+    return vector([*address, size.to(u32), constant(flags, u32)])
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """It must be the same in all lanes. Offsets are in bytes.
+
+    `glc` makes an access coherent across the device, and `slc` marks it as streaming.
+    """
+
+    words: Value
+
+    @classmethod
+    def over(cls, start: Pointer, size: Index = MAX_BYTES) -> Buffer:
+        """A larger size is cut to 2 GiB: move `start` to reach further."""
+        return cls(descriptor(start.address, clamp(as_value(size, i64), 0, MAX_BYTES)))
+
+    def load(
+        self,
+        type: Type,
+        offset: Index,
+        scalar_offset: Index = 0,
+        *,
+        glc: bool = False,
+        slc: bool = False,
+    ) -> Value:
+        """Up to 16 bytes."""
+        carrier = _carrier(type)
+        load = _access("load", [carrier], [])
+        return load(self.words, offset, scalar_offset, _cache_bits(glc, slc)).view(type)
+
+    def store(
+        self,
+        value: Value,
+        offset: Index,
+        scalar_offset: Index = 0,
+        *,
+        glc: bool = False,
+        slc: bool = False,
+    ) -> None:
+        carrier = _carrier(value.type)
+        store = _access("store", [], [carrier])
+        store.issue(value.view(carrier), self.words, offset, scalar_offset, _cache_bits(glc, slc))
+
+    def add(
+        self, value: Value, offset: Index, scalar_offset: Index = 0, *, slc: bool = False
+    ) -> Value:
+        """Atomically, a float32 or an int32; gives what was there. Mask lanes with `when`."""
+        if value.type not in (f32, i32, u32):
+            raise TypeError(f"a buffer adds f32, i32 or u32, not {value.type}")
+        name, needs = (
+            ("atomic.fadd", "buffer add") if value.type == f32 else ("atomic.add", "buffers")
+        )
+        bits = 2 * slc | (_DEVICE_SCOPE if _has_scopes() else 0)
+        add = _access(name, [value.type], [value.type], needs)
+        return add(value, self.words, offset, scalar_offset, bits)
+
+    def load_to_shared(
+        self,
+        target: Pointer,
+        size: int,
+        offset: Index,
+        scalar_offset: Index = 0,
+        *,
+        glc: bool = False,
+        slc: bool = False,
+    ) -> None:
+        """Lane i's `size` bytes land at `target` + i * `size`, by the next `wait_for_loads`."""
+        if size not in (4, 16):
+            raise ValueError(f"a lane loads 4 or 16 bytes into LDS, not {size}")
+        spelling = Intrinsic("llvm.amdgcn.raw.buffer.load.lds", fills_shared=True)
+        operands = (_DESCRIPTOR, shared_address, *[i32] * 5)
+        needs = "gfx950" if size == 16 else "loads to LDS"
+        load = Instruction("buffer.load.lds", (), operands, spelling, needs)
+        load.issue(self.words, target, size, offset, scalar_offset, 0, _cache_bits(glc, slc))
+
+
+def wait_for_loads() -> None:
+    """This wave's, into LDS. Other waves need a barrier after it."""
+    counts = next(
+        (n for name, n in _ONLY_VECTOR_MEMORY.items() if name in current().target.features), 0
+    )
+    intrinsic("s_waitcnt", "llvm.amdgcn.s.waitcnt", [], [i32], needs="loads to LDS").issue(counts)
+
+
+@dataclass(frozen=True, eq=False)
+class BufferPointer(Pointer):
+    """Stands in for a pointer, in code that is written for any GPU. Its address is an offset."""
+
+    buffer: Buffer
+
+    @classmethod
+    def to(cls, place: Pointer) -> BufferPointer:
+        """It reaches 2 GiB forwards from there."""
+        return cls(constant(0, u32), place.type, Buffer.over(place))
+
+    def advance(self, bytes: Index) -> Pointer:
+        return BufferPointer(self.address + as_value(bytes, u32).to(u32), self.type, self.buffer)
+
+    def cast(self, type: Type) -> Pointer:
+        return BufferPointer(self.address, type, self.buffer)
+
+    def load(self, length: int = 1, *, align: int = 0, mask: Value | None = None) -> Value:
+        assert mask is None
+        piece = self._piece(length, align)
+        starts = range(0, length * self.type.size, piece.size)
+        return vector([self.buffer.load(piece, (self.address + at).view(i32)) for at in starts])
+
+    def store(self, value: Operand, *, align: int = 0, mask: Value | None = None) -> None:
+        assert mask is None
+        value = self._checked(value)
+        piece = self._piece(len(value), align)
+        for i, part in enumerate(value.split(piece.length)):
+            self.buffer.store(part, (self.address + i * piece.size).view(i32))
+
+    def atomic(self, operation: str, value: Operand) -> Value:
+        assert operation == "add"
+        return self.buffer.add(self._checked(value), self.address.view(i32))
+
+    def _piece(self, length: int, align: int) -> Type:
+        """Whole words need only a word's alignment."""
+        size = length * self.type.size
+        return self.type.x(min(size & -size, align if 0 < align < 4 else 16) // self.type.size)
+
+
+def _carrier(type: Type) -> Type:
+    if type.size not in (1, 2, 4, 8, 12, 16):
+        raise TypeError(f"a buffer moves 1 or 2 bytes, or 1 to 4 words, not {type}")
+    return {1: u8, 2: u16}.get(type.size, u32.x(type.size // 4))
+
+
+def _access(
+    name: str, results: list[Type], data: list[Type], needs: str = "buffers"
+) -> Instruction:
+    operands = [*data, _DESCRIPTOR, i32, i32, i32]
+    return intrinsic(
+        f"buffer.{name}", f"llvm.amdgcn.raw.buffer.{name}", results, operands, needs=needs
+    )
+
+
+def _has_scopes() -> bool:
+    return bool({"gfx12", "gfx1250"} & current().target.features)
+
+
+def _cache_bits(glc: bool, slc: bool) -> int:
+    if _has_scopes():
+        return _DEVICE_SCOPE * glc | _NON_TEMPORAL * slc
+    # gfx942 and gfx950 spell the device's scope sc1.
+    return glc << (4 if "int8 mfma" in current().target.features else 0) | slc << 1

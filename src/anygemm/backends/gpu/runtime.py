@@ -1,0 +1,63 @@
+"""What CUDA's and HIP's C interfaces have in common."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from anygemm.backends.plan import Given, Signature
+from anygemm.operand import Arguments
+
+NO_TIMING = 2
+"""The flag for an event that only orders work."""
+_OUT_OF_MEMORY = 2
+
+
+class Runtime(NamedTuple):
+    library: ctypes.CDLL
+    describe: Callable[[int], bytes | None]
+
+    def check(self, status: int, doing: str) -> None:
+        if status:
+            kind = MemoryError if status == _OUT_OF_MEMORY else RuntimeError
+            raise kind(
+                f"{doing} failed: {(self.describe(status) or b'').decode()} (error {status})"
+            )
+
+    def call(self, name: str, *arguments: Any) -> None:
+        self.check(getattr(self.library, name)(*arguments), name)
+
+    def result(self, name: str, type: Any, *arguments: Any) -> Any:
+        """Of a function that fills in its first argument."""
+        result = type()
+        self.call(name, ctypes.byref(result), *arguments)
+        return result
+
+
+class Function(NamedTuple):
+    handle: ctypes.c_void_p
+    signature: Signature
+    threads: int
+    shared_bytes: int
+    image: bytes = b""
+    """Kept for a runtime that reads it late."""
+
+
+class Parameters:
+    """A step's arguments, and a pointer to each. Hold the lock from `fill` to the launch."""
+
+    def __init__(self, signature: Signature, arguments: Arguments) -> None:
+        self._values, self._pack_into = (
+            signature.bind(arguments),
+            struct.Struct(signature.format).pack_into,
+        )
+        self._block = ctypes.create_string_buffer(signature.size)
+        places = [ctypes.addressof(self._block) + offset for offset in signature.offsets]
+        self.pointers = (ctypes.c_void_p * len(places))(*places)
+        self.lock = threading.Lock()
+
+    def fill(self, given: Given) -> None:
+        self._pack_into(self._block, 0, *self._values(given))

@@ -1,0 +1,56 @@
+"""Runs kernels that users write in the kernel language. Provisional, like the language."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from anygemm.arrays import NUMPY, View, as_numpy, view
+from anygemm.backends.gpu.backend import GpuBackend
+from anygemm.backends.plan import Plan, Recipe, Step
+from anygemm.backends.sim.machine import SimulationError
+from anygemm.dispatch import device_name, open_device, site, to_numpy
+from anygemm.lang import Kernel, Target
+
+__all__ = ["SimulationError", "launch", "target_of"]
+
+
+def target_of(device: str) -> Target:
+    """What to trace a kernel for, to run it on this GPU."""
+    backend = open_device(device_name(device))[0]
+    if not isinstance(backend, GpuBackend):
+        raise ValueError(f"device must be a GPU or a simulated one, not {device!r}")
+    return backend.gpu.target
+
+
+def launch(kernel: Kernel, blocks: int, device: str, /, **arguments: Any) -> None:
+    """Arguments go by name. Arrays must be contiguous; host ones are copied there and back."""
+    if kernel.target != target_of(device):
+        raise ValueError(
+            f"the kernel is for {kernel.target.name}, but {device} is {target_of(device).name}"
+        )
+    if arguments.keys() != kernel.arguments.keys():
+        raise TypeError(f"{kernel.name} takes {sorted(kernel.arguments)}, not {sorted(arguments)}")
+    addresses = [name for name, given in kernel.arguments.items() if given.register.type.is_address]
+    arrays = {name: _contiguous(view(arguments[name], name), name) for name in addresses}
+    place = site(device_name(device), next((x.spec.library for x in arrays.values()), NUMPY))
+    moved = {name: place.bring(array) for name, array in arrays.items()}
+    step = Step(
+        Recipe(_itself, (kernel,)), blocks, arguments | {n: x.pointer for n, x in moved.items()}
+    )
+    place.run(Plan(kernel.name, "", (step,)))
+    for name, array in arrays.items():
+        if moved[name] is not array and array.spec.library.is_writable(array.owner):
+            np.copyto(as_numpy(array), to_numpy(moved[name]))
+
+
+def _itself(kernel: Kernel) -> Kernel:
+    return kernel
+
+
+def _contiguous(array: View, name: str) -> View:
+    spec = array.spec
+    if spec.span != (0, int(np.prod(spec.shape)) * spec.dtype.itemsize):
+        raise ValueError(f"{name} is not contiguous; pass a copy")
+    return array
