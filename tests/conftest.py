@@ -1,3 +1,4 @@
+import os
 import zipfile
 from pathlib import Path
 
@@ -7,6 +8,10 @@ from anygemm.dispatch import gpus
 
 DATA = Path(__file__).parent / "data"
 GPUS = gpus()
+# For the tests that start Python afresh, when the package is not installed.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    [str(DATA.parents[1] / "src"), os.environ.get("PYTHONPATH", "")]
+)
 
 
 def pytest_collection_modifyitems(items):

@@ -69,7 +69,7 @@ def test_each_rule(rule, device):
     assert_matches_definition(device, hard_matrix(np.float32), ag.FORMATS["mxfp6_e3m2"], rule)
 
 
-@pytest.mark.parametrize("simulated", ["sim:sm_90"])
+@pytest.mark.parametrize("simulated", ["sim:sm_90", "sim:gfx950"])
 @pytest.mark.parametrize(("name", "rule"), [("mxfp6", None), ("nvfp4", "mse"), ("fp8_block", None)])
 def test_simulated_kernels_give_the_definitions_bits(name, rule, simulated):
     assert_matches_definition(simulated, hard_matrix(np.float32), ag.FORMATS[name], rule)

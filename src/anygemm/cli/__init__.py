@@ -5,7 +5,7 @@ import sys
 import typer
 from rich.console import Console
 
-from anygemm.cli import bench, check, demo
+from anygemm.cli import bench, check, demo, kernels
 
 app = typer.Typer(
     help="Exact, fast matrix multiplication for any number format.",
@@ -13,7 +13,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo.demo, bench.bench, check.check):
+for command in (demo.demo, bench.bench, check.check, kernels.compile, kernels.layout):
     app.command()(command)
 
 _EXTRAS = {"torch": "torch", "huggingface_hub": "models", "threadpoolctl": "bench"}

@@ -33,7 +33,7 @@ def check(
         with console.status("") as status:
             for i, case in enumerate(cases):
                 status.update(f"{i + 1} of {len(cases)}")
-                faults = _faults(case, name, None if full else 0)
+                faults = _faults(case, name, full)
                 failed += bool(faults)
                 for fault in faults[:3]:
                     console.print(f"  FAIL {case}: {fault}", soft_wrap=True)
@@ -42,8 +42,8 @@ def check(
     raise Exit(1 if failures else 0)
 
 
-def _faults(case: conformance.Case, device: str, other_solutions: int | None) -> list[str]:
+def _faults(case: conformance.Case, device: str, full: bool) -> list[str]:
     try:
-        return conformance.check(case, device, other_solutions)
+        return conformance.check(case, device, None if full else 1, brief=not full)
     except RuntimeError as error:
         return [str(error)]

@@ -18,29 +18,28 @@ from anygemm.formats import FORMATS, Format, as_format, dtypes
 from anygemm.formats.dtypes import as_dtype
 
 
-def check(case: Case, device: str, other_solutions: int | None = None) -> list[str]:
-    """The faults found. The best solution runs, and so many others; by default, all of them."""
+def check(
+    case: Case, device: str, other_solutions: int | None = None, brief: bool = False
+) -> list[str]:
+    """The faults found. The best solution runs, and so many others; by default, all of them.
+
+    Each size takes exact data and random data, or if `brief`, the two take turns.
+    """
     random, device = np.random.default_rng(zlib.crc32(str(case).encode())), device_name(device)
     if case.scale_bytes:
         runs = [(case.sizes[0], False, case.scale_bytes)]
         runs += [(case.sizes[0], False, (byte,)) for byte in case.scale_bytes]
+    elif brief:
+        runs = [(size, i % 2 == 0, ()) for i, size in enumerate(case.sizes[::-1])]
     else:
         runs = [(size, exact, ()) for size in case.sizes for exact in (True, False)]
     faults: list[str] = []
     for size, exact, scale_bytes in runs:
         trial = _Trial(case, size, exact, scale_bytes, device, random)
         best, *others = trial.solutions()
-        count = (
-            len(others) if other_solutions is None else min(other_solutions * exact, len(others))
-        )
+        count = len(others) if other_solutions is None else other_solutions * exact
+        what = f"scale bytes {scale_bytes[0]}..." if scale_bytes else "exact" if exact else "random"
         for name in [best, *random.permutation(others)[:count]]:
-            what = (
-                f"scale bytes {scale_bytes[0]}..."
-                if scale_bytes
-                else "exact"
-                if exact
-                else "random"
-            )
             faults += (f"{name}, {size}, {what}: {fault}" for fault in trial.run(str(name)))
     return faults
 

@@ -118,7 +118,7 @@ def dequantize(blocks: Blocks, format: Format) -> Floats:
 def _tensor_scale(maxima: Floats, format: Format) -> Floats:
     top = maxima.max(axis=(-2, -1), keepdims=True, initial=0.0)
     if not format.tensor_scale:
-        return np.ones_like(top)
+        return np.ones(top.shape)
     rounded = (top / tensor_scale_divisor(format)).astype(np.float32).astype(np.float64)
     return np.asarray(np.where(top > 0, np.maximum(rounded, FLOAT32_TINY), 1.0))
 

@@ -148,9 +148,11 @@ def _walk(body: list[Op]) -> Iterator[Op]:
 
 
 def _callers_line() -> tuple[str, int]:
+    """A module that only spells instructions sets `__instructions__`, to be passed over too."""
     frame = sys._getframe(2)
     while frame.f_back and (
         frame.f_code.co_filename.startswith(_LANGUAGE_FOLDER)
+        or "__instructions__" in frame.f_globals
         or frame.f_globals.get("__name__") == "contextlib"
     ):
         frame = frame.f_back

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import ml_dtypes
+import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 
 
@@ -64,7 +64,7 @@ class Type(NamedTuple):
     def dtype(self) -> np.dtype[Any]:
         """NumPy's type for one element."""
         if self.kind == "bfloat":
-            return np.dtype(ml_dtypes.bfloat16)
+            return np.dtype("bfloat16")
         if self.is_address:
             return np.dtype(np.int64)
         found: np.dtype[Any] = np.dtype(

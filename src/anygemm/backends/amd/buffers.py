@@ -30,6 +30,8 @@ from anygemm.lang import (
 )
 from anygemm.lang.instructions import Instruction, Intrinsic, intrinsic
 
+__instructions__ = True
+
 MAX_BYTES = (1 << 31) - 16
 OUTSIDE = -(1 << 31)
 """An offset that no buffer reaches, to mask a lane with."""

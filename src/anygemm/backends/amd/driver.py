@@ -24,6 +24,7 @@ from anygemm.backends.gpu.driver import Driver
 from anygemm.backends.gpu.runtime import NO_TIMING, Function, Parameters, Runtime
 from anygemm.backends.plan import Given, Launcher, Recipe, Signature, Step
 from anygemm.lang import Kernel
+from anygemm.operand import Slot
 
 # hipDeviceProp_t as it has stood since ROCm 6: the name, the CU count and the target.
 _PROPERTIES = struct.Struct("<256s132xi768x256s56x")
@@ -192,7 +193,9 @@ class HipDriver(Driver):
             for place, registers in zip(places.values(), probe.inputs, strict=False):
                 self.upload(place, registers.ctypes.data, registers.nbytes, stream.value)
             self._probes.append(self._load(recipe.trace()))
-            self._launcher(self._probes[-1], Step(recipe, 1, places))((), stream.value)
+            self._launcher(self._probes[-1], Step(recipe, 1, places))(
+                (0,) * len(Slot), stream.value
+            )
             self.download(result.ctypes.data, places["c"], result.nbytes, stream.value)
             self._hip.call("hipStreamDestroy", stream)
         if not probe.accepts(result):

@@ -24,6 +24,8 @@ from anygemm.lang import (
 )
 from anygemm.lang.instructions import intrinsic
 
+__instructions__ = True
+
 CONVERTIBLE = {
     formats.e4m3: "fp8",
     formats.e5m2: "bf8",

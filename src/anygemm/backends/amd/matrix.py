@@ -36,6 +36,8 @@ from anygemm.lang import (
 from anygemm.lang.instructions import intrinsic
 from anygemm.lang.values import constant
 
+__instructions__ = True
+
 Element = Type | NumberType
 Arrange = Callable[..., Sequence[Value | int]]
 

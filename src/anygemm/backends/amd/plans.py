@@ -120,7 +120,9 @@ def _decoding_plans(backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
             (backend.product_step(recipe, problem, (few_rows.ROWS, panels * PANEL)),),
         )
 
-    shape = 128 if rows > 64 else 64, many_rows.COLUMNS_PER_BLOCK
+    # A wave of 32 holds twice the sums in each lane, which leaves no room to scale them.
+    has_room = decoding.folds or gpu.target.wave_size == 64
+    shape = 128 if rows > 64 and has_room else 64, many_rows.COLUMNS_PER_BLOCK
     recipe = Recipe(many_rows.many_rows, (*settings, shape[0]))
     summary = f"weights decoded in registers, tiles of {shape[0]} x {shape[1]}, on {mma.name}"
 

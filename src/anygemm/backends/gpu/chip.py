@@ -31,6 +31,7 @@ class Gpu(ABC):
     adds_exactly: bool = True
     """They give a sum exactly whenever float32 can hold every partial sum."""
 
+    copies_async = False
     has_buffers = False
     """`rebased` does something, which needs a tile to lie within 2 GiB of its corner."""
 
@@ -51,6 +52,13 @@ class Gpu(ABC):
 
     def begin(self) -> None:  # noqa: B027
         """What a kernel must do before it touches global memory."""
+
+    def copy_async(self, target: Pointer, source: Pointer, exists: Value) -> None:
+        """16 bytes to shared memory, or zeros. Only if `copies_async`."""
+        raise NotImplementedError
+
+    def wait_for_copies(self) -> None:  # noqa: B027
+        """This thread's."""
 
     def rebased(self, place: Pointer) -> Pointer:
         """The best way to reach what lies a little after a place that a block agrees on."""

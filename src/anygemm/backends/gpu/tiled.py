@@ -1,46 +1,39 @@
 """The general GPU product: any types, formats and strides.
 
-For each step along K, a block fetches its tiles of A and B into registers, multiplies the
-previous ones from shared memory meanwhile, then decodes the new ones into shared memory.
+For each step along K, a block starts to fetch its tiles of A and B, multiplies the previous
+ones from shared memory meanwhile, then decodes the new ones into shared memory.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import NamedTuple
 
 from anygemm.backends.gpu import scaling
 from anygemm.backends.gpu.chip import Gpu
+from anygemm.backends.gpu.fetch import fetch
 from anygemm.backends.gpu.finish import finish_in_bands
 from anygemm.backends.gpu.shared_tile import SharedTile
 from anygemm.backends.gpu.tiling import Tiling, careful_tiling
 from anygemm.lang import (
-    ROWS,
     Kernel,
     MatrixInstruction,
-    Pointer,
     Value,
     Variable,
     argument,
     barrier,
     block,
-    current,
     fma,
     i32,
     loop,
-    minimum,
     otherwise,
     shared_scope,
-    thread,
     wave,
     when,
     where,
 )
-from anygemm.parts.factors import DenseFactor, Factor, PackedFactor
-from anygemm.parts.packed import PackedMatrix
 from anygemm.parts.product import CAREFUL, Decodings, Product, Tile
 from anygemm.problem import ProblemKind
 
@@ -106,8 +99,6 @@ def _multiply_tile(gpu: Gpu, tile: Tile, tiling: Tiling) -> None:
     mine, sums_type = _Wave.of(tiling, mma), mma.accumulator.x(mma.c.slot_count)
     sums = [[Variable(0, sums_type) for _ in mine.columns] for _ in mine.rows]
 
-    rebase = gpu.rebased if tiling.rebases else None
-
     with shared_scope():
         a, b = (
             SharedTile.allocate(tiling.type, (side, depth), factor.axis, tiling.buffers)
@@ -116,8 +107,8 @@ def _multiply_tile(gpu: Gpu, tile: Tile, tiling: Tiling) -> None:
         stop = where(tile.k_stop > tile.k_start, tile.k_stop + depth, 0)
         with loop(tile.k_start, stop, depth) as k:
             turn = k // depth % tiling.buffers
-            fetched = _fetch(tile.a, tile.row, k, a.copy(turn), rebase)
-            fetched += _fetch(tile.b, tile.column, k, b.copy(turn), rebase)
+            fetched = fetch(gpu, tiling, tile.a, tile.row, k, a.copy(turn))
+            fetched += fetch(gpu, tiling, tile.b, tile.column, k, b.copy(turn))
             with when((k > tile.k_start) & mine.works):
                 left, right = (x.copy(tiling.buffers - 1 - turn) for x in (a, b))
                 _multiply(gpu, mma, tile, tiling, mine, sums, left, right, k - depth)
@@ -166,77 +157,3 @@ def _multiply(
                         corner = tile.row + mine.row + row, tile.column + mine.column + column
                         scales = scaling.of_both(tile, mma.c, *corner, first_k + start + k)
                         total.value = fma(partial.value, scales, total.value)
-
-
-def _fetch(
-    factor: Factor,
-    row: Value,
-    k: Value,
-    into: SharedTile,
-    rebase: Callable[[Pointer], Pointer] | None,
-) -> list[Callable[[], None]]:
-    """Starts this thread's loads. Each function that it gives decodes one, and stores it."""
-    if isinstance(factor, DenseFactor):
-        if rebase:
-            factor = replace(factor, matrix=factor.matrix.rebased(rebase, row, k))
-        size = factor.matrix.start.type.size
-        length = min(16 // size, 32 // into.start.type.size, into.shape[into.axis])
-        count = math.prod(into.shape) // length
-        return [_fetch_vector(factor, row, k, into, length, *piece) for piece in _pieces(count)]
-    count = math.prod(into.shape) // len(factor.matrix.layout.columns)
-    codes = factor.matrix.rebased(rebase, *factor.stored(row, k)) if rebase else factor.matrix
-    return [_fetch_strand(factor, codes, row, k, into, *piece) for piece in _pieces(count)]
-
-
-def _pieces(count: int) -> Iterator[tuple[Value, Value]]:
-    """This thread's share of `count`, and whether each exists."""
-    for first in range(0, count, current().threads):
-        yield minimum(thread() + first, count - 1), thread() + first < count
-
-
-def _fetch_vector(
-    factor: DenseFactor,
-    row: Value,
-    k: Value,
-    into: SharedTile,
-    length: int,
-    piece: Value,
-    exists: Value,
-) -> Callable[[], None]:
-    axis, per_line = into.axis, into.shape[into.axis] // length
-    along, across = piece % per_line * length, piece // per_line
-    i, j = (along, across) if axis == ROWS else (across, along)
-    bits = factor.fetch(row + i, k + j, length, axis)
-
-    def deposit() -> None:
-        with when(exists):
-            into.at(i, j).store(factor.values(bits, row + i, k + j, axis, into.start.type))
-
-    return deposit
-
-
-def _fetch_strand(
-    factor: PackedFactor,
-    codes: PackedMatrix,
-    row: Value,
-    k: Value,
-    into: SharedTile,
-    piece: Value,
-    exists: Value,
-) -> Callable[[], None]:
-    matrix, layout = factor.matrix, factor.matrix.layout
-    (top, left), (height, _) = factor.stored(row, k), factor.stored(*into.shape)
-    strand, line = piece % layout.strands, piece // layout.strands
-    i, j = line % height, line // height * layout.span
-    words = Variable(0, matrix.words_type)
-    with when((top + i < matrix.shape[0]) & (left + j < matrix.shape[1])):
-        words.value = codes.load_words(top + i, left + j, strand)
-    scales = matrix.load_scales(top + i, left + j, strand)
-
-    def deposit() -> None:
-        with when(exists):
-            values = factor.values(words.value, scales)
-            for at, slots in matrix.runs(j, strand, 16 // values.type.element.size):
-                into.at(*factor.stored(i, at)).store(values[slots])
-
-    return deposit

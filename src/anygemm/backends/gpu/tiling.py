@@ -81,8 +81,12 @@ def tilings(gpu: Gpu, kind: ProblemKind) -> Iterator[Tiling]:
     # The other operands take too many registers on their way to shared memory.
     is_lean = all(map(_is_lean, operands)) and not kind.is_complex
     is_lean = is_lean and not interval and (depth == plain_depth or type.size == 2)
-    is_lean = is_lean and (mma is not None or type.size <= 4)
-    for shape in SHAPES[0 if is_lean else 2 :]:
+    is_lean = is_lean and (mma is not None or type == f32)
+    has_tiny_blocks = any(
+        isinstance(x, PackedKind) and len(x.layout.scale_groups) > 8 for x in operands
+    )
+    fits_smallest = _least_extents(kind.a)[0] <= 32 and (mma is None or mma.shape[0] <= 16)
+    for shape in SHAPES[0 if is_lean else 3 if has_tiny_blocks and fits_smallest else 2 :]:
         waves = (2, 4) if shape == SHAPES[0] and gpu.target.wave_size == 32 else (2, 2)
         least = (max(_least_extents(x)[0], 2 * (mma.shape[0] if mma else 1)) for x in operands)
         if any(side < extent for side, extent in zip(shape, least, strict=True)):
@@ -91,7 +95,7 @@ def tilings(gpu: Gpu, kind: ProblemKind) -> Iterator[Tiling]:
             tile_bytes(type, (side, depth), _axis(x))
             for side, x in zip(shape, operands, strict=True)
         )
-        unroll = max(plain_depth if mma or type.size <= 4 else 4, scale_every)
+        unroll = scale_every or (plain_depth if mma or type == f32 else 4)
         buffers = min(gpu.shared_limit // size, 2)
         if buffers:
             yield Tiling(type, shape, waves, depth, unroll, buffers, 0 if mma else 4, scale_every)
@@ -110,7 +114,9 @@ def _step(gpu: Gpu, types: list[Type]) -> int:
 
 
 def _is_lean(kind: Kind) -> bool:
-    return isinstance(kind, PackedKind) or kind.aligned or kind.dtype.itemsize >= 4
+    if isinstance(kind, PackedKind):
+        return kind.layout.format.block_length % 16 == 0
+    return kind.aligned or kind.dtype.itemsize == 4
 
 
 def _axis(kind: Kind) -> int:

@@ -19,6 +19,7 @@ from anygemm.lang import (
     Index,
     LaneLayout,
     MatrixInstruction,
+    Pointer,
     Target,
     Type,
     Value,
@@ -27,6 +28,7 @@ from anygemm.lang import (
     f64,
     i8,
     lane,
+    where,
 )
 from anygemm.layout import Layout
 from anygemm.problem import Problem
@@ -34,6 +36,8 @@ from anygemm.problem import Problem
 
 @dataclass(frozen=True)
 class Nvidia(Gpu):
+    copies_async = True
+
     @classmethod
     def of(cls, capability: int, cores: int, shared_limit: int) -> Nvidia:
         """Chips after Hopper lack `wgmma`; their drivers translate the rest of its PTX."""
@@ -61,6 +65,13 @@ class Nvidia(Gpu):
     def begin(self) -> None:
         ptx.let_next_kernel_start()
         ptx.wait_for_earlier_kernels()
+
+    def copy_async(self, target: Pointer, source: Pointer, exists: Value) -> None:
+        ptx.copy_async(target, source, where(exists, 16, 0))
+
+    def wait_for_copies(self) -> None:
+        ptx.commit_copies()
+        ptx.wait_for_copies(0)
 
     def load_fragment(self, tile: SharedTile, layout: LaneLayout, row: Index, k: Index) -> Value:
         type, turned = tile.start.type, tile.axis == ROWS

@@ -28,6 +28,8 @@ from anygemm.lang import (
 )
 from anygemm.operand import Slot
 
+__instructions__ = True
+
 WARPGROUP = 128
 SWIZZLE_BYTES = 128
 """A swizzled tile has lines this long, whose 16-byte pieces are permuted by the line's number."""

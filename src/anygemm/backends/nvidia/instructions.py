@@ -27,6 +27,8 @@ from anygemm.lang import (
 )
 from anygemm.lang.instructions import Assembly, Instruction
 
+__instructions__ = True
+
 PTX_TYPES = {bf16: "bf16", f16: "f16", f32: "f32", f64: "f64", i8: "s8", i32: "s32"}
 
 _QUADS = (Digit(4, columns=2), Digit(8, rows=1))

@@ -131,8 +131,10 @@ def few_rows_shape(operands: Operands) -> few_rows.Shape:
     if isinstance(problem.a, Packed) and problem.m > rows:
         rows = 16
     total, most = count_tiles(problem, rows, PANEL), 8 if rows < 16 else 4
+    if not weights.streamed_scale_bytes(problem.b.layout):
+        most = 2 if len(problem.b.layout.scale_groups) <= 2 else 1  # look-ups take registers
     rounds = ceil_div(total, most * gpu.cores)
-    panels = ceil_div(total, rounds * gpu.cores) if rounds <= 2 else 4
+    panels = ceil_div(total, rounds * gpu.cores) if rounds <= 2 else min(most, 4)
     # A lone block takes its whole SM, or the next kernel's would come to lie two on some.
     room = gpu.shared_limit if rounds == 1 else gpu.shared_limit // 2 - _RESERVED
     sizes = product((16, 8, 4)[rounds > 1 :], (3, 2))
@@ -164,10 +166,16 @@ def many_rows_shapes(operands: Operands) -> Iterator[many_rows.Shape]:
     problem = operands.problem
     interval = scaling.interval(problem.kind, operands.decodings())
     # Scales that multiply the sums take as many registers again.
-    most_sums = 256 if interval is None else 128
+    b = problem.b
+    has_odd_blocks = isinstance(b, Packed) and b.layout.format.block_length % 16
+    most_sums = 256 if interval is None and not has_odd_blocks else 128
+    if (of_a := operands.decodings()[0]) and not of_a.folds and interval != scaling.ONCE:
+        most_sums = 64 if interval and interval >= 64 else 32
     for rows in (16, 32, 64, 128, 256):
         is_too_tall = rows >= 2 * max(operands.problem.rows_together, 16)
-        if is_too_tall or rows < _least_rows(operands) or rows > most_sums:
+        if is_too_tall or not _least_rows(operands) <= rows <= max(
+            most_sums, _least_rows(operands)
+        ):
             continue
         for slabs in (1, 2) if 2 * rows <= most_sums and rows >= 64 else (1,):
             for splits in (1, 2, 3, 4, 8):

@@ -64,12 +64,13 @@ def matrix_product(wave: Wave, op: Op, *arguments: Array) -> Array:
 def _dpp8(wave: Wave, op: Op, x: Array, selector: Array) -> Array:
     wave.whole_blocks()
     lanes = np.arange(wave.shape[1])
-    return wave.spread(x).take(lanes - lanes % 8 + (selector.item() >> lanes % 8 * 3 & 7), axis=1)
+    sources = lanes - lanes % 8 + (selector.item() >> lanes % 8 * 3 & 7)
+    return np.asarray(wave.spread(x).take(sources, axis=1))
 
 
 def _dot2(wave: Wave, op: Op, a: Array, b: Array, c: Array, clamps: Array) -> Array:
-    products = a.astype(np.float64) * b
-    return np.asarray(products[..., :1] + products[..., 1:] + c, np.float32)
+    products = a.astype(np.float32) * b
+    return np.asarray(products[..., :1].astype(np.float64) + products[..., 1:] + c, np.float32)
 
 
 def _widen(wave: Wave, op: Op, words: Array, scale: Array, part: Array | None = None) -> Array:
@@ -177,7 +178,7 @@ def _load_to_shared(
 
 def _wait_for_loads(wave: Wave, op: Op, counts: Array) -> None:
     for places in wave.state.pop("loads", []):
-        wave.blocks.shared.written_at[places] = wave.clock[wave.number]
+        wave.blocks.shared.complete(places, wave.number, wave.clock, is_write=True)
 
 
 MODELS: dict[str, Model] = {

@@ -8,12 +8,13 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Generator, Mapping
 from functools import cache
+from operator import is_
 from typing import Any
 
 import numpy as np
 
-from anygemm.backends.sim.memory import Array, Fault, GlobalMemory, SharedMemory
-from anygemm.backends.sim.values import OPERATIONS, as_bytes, dtype_of
+from anygemm.backends.sim.memory import Array, Fault, GlobalMemory, Places, SharedMemory
+from anygemm.backends.sim.values import OPERATIONS, as_bytes, dtype_of, spread
 from anygemm.lang import Kernel, LaneLayout, Type
 from anygemm.lang.trace import Op
 
@@ -22,6 +23,7 @@ Waiting = Generator[Callable[[], bool], None, None]
 Model = Callable[..., Any]
 """An instruction: takes the wave, the operation and the operands. Gives a value, or waits."""
 
+_EVERY_LANE = np.ones((1, 1, 1), bool)
 _SHARED_BYTES_AT_ONCE = 2 << 20
 _LANES_AT_ONCE = 1 << 16
 
@@ -42,6 +44,12 @@ def simulate(
         _SHARED_BYTES_AT_ONCE // (kernel.shared_bytes + 1), _LANES_AT_ONCE // kernel.threads
     )
     at_once = max(at_once // cluster, 1) * cluster
+    arguments = {
+        name: arguments[name]
+        if record_bytes
+        else np.full((1, 1, 1), arguments[name], dtype_of(register.type))
+        for name, register, record_bytes in kernel.arguments.values()
+    }
     with np.errstate(all="ignore"):
         for first in range(0, blocks, at_once):
             numbers = np.arange(first, min(first + at_once, blocks), dtype=np.int32)
@@ -65,7 +73,6 @@ class Blocks:
         self.shared = SharedMemory(len(numbers), kernel.shared_bytes, self.wave_count)
         self.running = set(range(self.wave_count))
         self.meetings: dict[Any, list[Wave]] = {}
-        self.constants: dict[int, Array] = {}
         self.state: dict[str, Any] = {}
         """For the models."""
 
@@ -99,50 +106,59 @@ class Wave:
     def __init__(self, blocks: Blocks, number: int, arguments: Mapping[str, Any]) -> None:
         self.blocks, self.number = blocks, number
         self.shape = len(blocks.numbers), blocks.kernel.target.wave_size
-        self.mask: Array = np.ones((1, 1, 1), bool)
+        self.mask: Array = _EVERY_LANE
+        self._all_threads = np.nonzero(np.ones(self.shape))
+        self._blocks = blocks.numbers[:, None, None]
+        self._as_value = np.full((1, 1, 1), number, np.int32)
+        self._threads: Array = (
+            np.arange(self.shape[1], dtype=np.int32)[None, :, None] + number * self.shape[1]
+        )
         self.clock = np.zeros(blocks.wave_count, np.uint32)
         self.clock[number] = 1
         self.state: dict[str, Any] = {}
         """For the models."""
+        self._known: dict[int, tuple[list[Any], Array]] = {}
+        """Each operation's last operands and result: most are the same at every step."""
         self.values: list[Any] = [None] * blocks.kernel.registers
-        for name, (_, register, record_bytes) in blocks.kernel.arguments.items():
-            given = arguments[name]
-            value = given if record_bytes else np.full((1, 1, 1), given, dtype_of(register.type))
-            self.values[register.number] = value
+        for name, (_, register, _) in blocks.kernel.arguments.items():
+            self.values[register.number] = arguments[name]
 
     def execute(self, body: list[Op]) -> Waiting:
-        values, constants = self.values, self.blocks.constants
+        values, known = self.values, self._known
         for op in body:
-            self.op = op
-            if op.name == "constant":
-                number = op.results[0].number
-                if number not in constants:
-                    constants[number] = OPERATIONS["constant"](op)
-                values[number] = constants[number]
-                continue
-            operands = [values[register.number] for register in op.operands]
+            operands = [values[register[0]] for register in op.operands]
             if op.name in OPERATIONS:
-                result = OPERATIONS[op.name](op, *operands)
-            elif op.name == "instruction":
+                number = op.results[0][0]
+                last = known.get(number)
+                if last is None or not all(map(is_, last[0], operands)):
+                    last = known[number] = operands, OPERATIONS[op.name](op, *operands)
+                values[number] = last[1]
+                continue
+            self.op = op
+            if op.name == "instruction":
                 result = self.blocks.models[op.detail.model or op.detail.name](self, op, *operands)
             else:
                 result = getattr(self, f"op_{op.name}")(op, *operands)
-            if isinstance(result, Generator):
-                yield from result
-            elif result is not None:
+            if isinstance(result, np.ndarray):
                 values[op.results[0].number] = result
+            elif result is not None:
+                yield from result
 
     # What models use
 
     def spread(self, x: Array) -> Array:
-        return np.broadcast_to(x, (*self.shape, x.shape[2]))
+        return spread(x, self.shape)
 
     def active(self) -> tuple[Array, ...]:
         """The block and the lane of each running thread."""
+        if self.mask is _EVERY_LANE:
+            return self._all_threads
         return np.nonzero(self.spread(self.mask)[..., 0])
 
     def whole_blocks(self) -> Array:
         """The running blocks, for an instruction that needs all lanes."""
+        if self.mask is _EVERY_LANE:
+            return np.arange(self.shape[0])
         mask = self.spread(self.mask)[..., 0]
         if (mask.any(axis=1) != mask.all(axis=1)).any():
             raise Fault("only some lanes reach an operation that needs the whole wave")
@@ -159,16 +175,18 @@ class Wave:
             raise Fault("lanes differ on a value that must be the same in all")
         return first
 
-    def scattered(self, threads: Any, data: Array, type: Type) -> Array:
-        """A value from the bytes of the running threads."""
-        result = np.zeros((*self.shape, type.size), np.uint8)
-        result[threads] = data
-        return result.view(dtype_of(type))
+    def scattered(self, where: Any, data: Array, type: Type) -> Array:
+        """A value from the bytes of some of its blocks, threads or elements."""
+        if data.size == self.shape[0] * self.shape[1] * type.size:
+            return np.ascontiguousarray(data).reshape(*self.shape, -1).view(dtype_of(type))
+        result = np.zeros((*self.shape, type.length), dtype_of(type))
+        result[where] = data.view(result.dtype).reshape(result[where].shape)
+        return result
 
-    def read_shared(self, places: Array, at: int | None = None) -> Array:
+    def read_shared(self, places: Places, at: int | None = None) -> Array:
         return self.blocks.shared.read(places, self.number, self.clock, at)
 
-    def write_shared(self, places: Array, data: Array, at: int | None = None) -> None:
+    def write_shared(self, places: Places, data: Array, at: int | None = None) -> None:
         self.blocks.shared.write(places, data, self.number, self.clock, at)
 
     def meet(self, key: Any, expected: Callable[[], int]) -> Waiting:
@@ -188,29 +206,29 @@ class Wave:
     # Control
 
     def op_variable(self, op: Op) -> Array:
-        type = op.results[0].type
-        return np.zeros((1, 1, type.length), dtype_of(type))
+        return _zeros(op.results[0].type)
 
     def op_read(self, op: Op, held: Array) -> Array:
         return held
 
     def op_write(self, op: Op, old: Array, new: Array) -> None:
         self.values[op.operands[0].number] = (
-            new if self.mask.all() else np.where(self.mask, new, old)
+            new if self.mask is _EVERY_LANE else np.where(self.mask, new, old)
         )
 
     def op_when(self, op: Op, condition: Array) -> Waiting:
         outer = self.mask
         for body, mask in zip(op.bodies, (outer & condition, outer & ~condition), strict=True):
             if body and mask.any():
-                self.mask = mask
+                self.mask = _EVERY_LANE if mask.all() else mask
                 yield from self.execute(body)
         self.mask = outer
 
     def op_loop(self, op: Op, counter: Array, stop: Array, step: Array) -> Waiting:
         outer = mask = self.mask
         while (mask := mask & (counter < stop)).any():
-            self.mask, self.values[op.results[0].number] = mask, counter
+            self.mask = _EVERY_LANE if mask.all() else mask
+            self.values[op.results[0].number] = counter
             yield from self.execute(op.bodies[0])
             counter = counter + step
         self.mask = outer
@@ -225,13 +243,13 @@ class Wave:
     # Threads
 
     def op_block(self, op: Op) -> Array:
-        return self.blocks.numbers[:, None, None]
+        return self._blocks
 
     def op_thread(self, op: Op) -> Array:
-        return np.arange(self.shape[1], dtype=np.int32)[None, :, None] + self.number * self.shape[1]
+        return self._threads
 
     def op_wave(self, op: Op) -> Array:
-        return np.full((1, 1, 1), self.number, np.int32)
+        return self._as_value
 
     def op_uniform(self, op: Op, x: Array) -> Array:
         if self.blocks.kernel.target.triple.startswith("nvptx"):
@@ -250,13 +268,11 @@ class Wave:
             data = self.read_shared(self.blocks.shared.places(where[0], addresses, size))
         else:
             data = self.blocks.memory.read(addresses, size)
-        result = np.zeros((*self.shape, type.size // size, size), np.uint8)
-        result[where] = data
-        return result.reshape(*self.shape, -1).view(dtype_of(type))
+        return self.scattered(where, data, type)
 
     def op_store(self, op: Op, address: Array, value: Array, mask: Array | None = None) -> None:
         where, addresses, size = self._accesses(op, address, op.operands[1].type, mask)
-        data = as_bytes(self.spread(value)).reshape(*self.shape, -1, size)[where]
+        data = as_bytes(self.spread(value)[where].reshape(-1, size // value.itemsize))
         if op.operands[0].type.kind == "shared":
             self.write_shared(self.blocks.shared.places(where[0], addresses, size), data)
         else:
@@ -294,13 +310,19 @@ class Wave:
     def _accesses(
         self, op: Op, address: Array, type: Type, mask: Array | None
     ) -> tuple[tuple[Array, ...], Array, int]:
-        """Where they are among [block, lane, piece], their addresses, and a piece's bytes."""
-        size = type.size if mask is None else type.element.size
-        where = np.nonzero(self.spread(self.mask if mask is None else self.mask & mask))
+        """Their threads, or under a mask their elements; their addresses; and their size."""
+        where = self.active() if mask is None else np.nonzero(self.spread(self.mask & mask))
         starts = self.spread(address)[where[0], where[1], 0]
-        if (starts % op.detail).any():
+        if (starts & op.detail - 1).any():
             raise Fault(f"access that is not aligned to {op.detail} bytes")
-        return where, starts + where[2] * size, size
+        if mask is None:
+            return where, starts, type.size
+        return where, starts + where[2] * type.element.size, type.element.size
+
+
+@cache
+def _zeros(type: Type) -> Array:
+    return np.zeros((1, 1, type.length), dtype_of(type))
 
 
 @cache

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from itertools import cycle, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ Array = NDArray[Any]
 _SPACING = 35
 """Allocations are this many bits apart, so that a stray address seldom lands in another."""
 _POISON = 0xFF
+_WIDEST = 16
 IN_FLIGHT = np.iinfo(np.uint32).max
 """The time of an access that has started and not been waited for."""
 
@@ -46,12 +47,12 @@ class GlobalMemory:
         if not addresses.size:
             return np.zeros((0, size), np.uint8)
         block, offsets = self.locate(addresses, size)
-        return block[offsets[:, None] + np.arange(size)]
+        return Places.at(offsets, size).get(block)
 
     def write(self, addresses: Array, data: Array) -> None:
         if addresses.size:
             block, offsets = self.locate(addresses, data.shape[-1])
-            block[offsets[:, None] + np.arange(data.shape[-1])] = data
+            Places.at(offsets, data.shape[-1]).set(block, data)
 
     def locate(self, addresses: Array, size: int) -> tuple[Array, Array]:
         number = (int(addresses[0]) + (1 << _SPACING - 1)) >> _SPACING
@@ -64,6 +65,33 @@ class GlobalMemory:
         return block, offsets
 
 
+class Places(NamedTuple):
+    """Accesses of `size` bytes each, as rows of a memory that is cut into `unit`s."""
+
+    rows: Array
+    unit: int
+    size: int
+
+    @classmethod
+    def at(cls, offsets: Array, size: int) -> Places:
+        common = int(np.bitwise_or.reduce(offsets, axis=None, initial=size | _WIDEST))
+        unit = common & -common
+        rows = offsets // unit
+        return cls(rows if unit == size else rows[..., None] + np.arange(size // unit), unit, size)
+
+    def get(self, memory: Array) -> Array:
+        found = self._cut(memory).take(self.rows, axis=0)
+        return found if self.unit == self.size else found.reshape(*self.rows.shape[:-1], self.size)
+
+    def set(self, memory: Array, data: Any) -> None:
+        if self.unit != self.size and np.ndim(data):
+            data = data.reshape(*data.shape[:-1], self.size // self.unit, self.unit)
+        self._cut(memory)[self.rows] = data
+
+    def _cut(self, memory: Array) -> Array:
+        return memory[: memory.size - memory.size % self.unit].reshape(-1, self.unit)
+
+
 class SharedMemory:
     """Of several blocks. It knows which wave wrote each byte, and when each wave last read it.
 
@@ -71,48 +99,57 @@ class SharedMemory:
     """
 
     def __init__(self, blocks: int, size: int, waves: int) -> None:
-        self.size = size
-        self.data = np.full(blocks * size, _POISON, np.uint8)
-        self.writer = np.zeros(blocks * size, np.uint8)
-        self.written_at = np.zeros(blocks * size, np.uint32)
-        self.read_at = np.zeros((waves, blocks * size), np.uint32)
+        self._size, self._pitch = size, size + -size % _WIDEST
+        self._data = np.full(blocks * self._pitch, _POISON, np.uint8)
+        self._writer = np.zeros(self._data.size, np.uint8)
+        self._written_at = np.zeros(self._data.size, np.uint32)
+        self._read_at = np.zeros((waves, self._data.size), np.uint32)
+        self._last_read = [0] * waves
 
-    def places(self, blocks: Array, addresses: Array, size: int) -> Array:
-        if addresses.size and (addresses.min() < 0 or addresses.max() + size > self.size):
-            raise Fault(f"access outside the {self.size} bytes of shared memory (LDS)")
-        return np.asarray((blocks * self.size + addresses)[..., None] + np.arange(size))
+    def places(self, blocks: Array, addresses: Array, size: int) -> Places:
+        if addresses.size and (addresses.min() < 0 or addresses.max() + size > self._size):
+            raise Fault(f"access outside the {self._size} bytes of shared memory (LDS)")
+        return Places.at(blocks * self._pitch + addresses, size)
 
-    def read(self, places: Array, wave: int, clock: Array, at: int | None = None) -> Array:
-        if not self.written_at[places].all():
+    def read(self, places: Places, wave: int, clock: Array, at: int | None = None) -> Array:
+        if not self._check_writes(places, clock, "read of").all():
             raise Fault("read of shared memory (LDS) that nothing has written")
-        self._check_writes(places, clock, "read of")
-        self.read_at[wave][places] = at or clock[wave]
-        return np.asarray(self.data[places])
+        places.set(self._read_at[wave], at or clock[wave])
+        self._last_read[wave] = max(self._last_read[wave], at or clock[wave])
+        return places.get(self._data)
 
     def write(
-        self, places: Array, data: Array, wave: int, clock: Array, at: int | None = None
+        self, places: Places, data: Array, wave: int, clock: Array, at: int | None = None
     ) -> None:
         self._check_writes(places, clock, "write to")
-        for reader, times in enumerate(self.read_at):
-            if places.size and times[places].max() > clock[reader]:
+        for reader, times in enumerate(self._read_at):
+            if (
+                self._last_read[reader] > clock[reader]
+                and (places.get(times) > clock[reader]).any()
+            ):
                 raise Fault(
                     f"race: write to shared memory (LDS) that wave {reader} "
                     "may still be reading; a barrier is missing"
                 )
-        self.data[places], self.writer[places], self.written_at[places] = (
-            data,
-            wave,
-            at or clock[wave],
-        )
-        if (self.data[places] != data).any():
+        places.set(self._data, data)
+        places.set(self._writer, wave)
+        places.set(self._written_at, at or clock[wave])
+        if (places.get(self._data) != data).any():
             raise Fault("race: lanes write different values to one place in shared memory (LDS)")
 
-    def _check_writes(self, places: Array, clock: Array, access: str) -> None:
-        writers, times = self.writer[places], self.written_at[places]
-        unseen = times > clock[writers]
-        if unseen.any():
-            missing = "wait for its copy" if times[unseen][0] == IN_FLIGHT else "barrier"
-            raise Fault(
-                f"race: {access} shared memory (LDS) that wave {writers[unseen][0]} "
-                f"may still be writing; a {missing} is missing"
-            )
+    def complete(self, places: Places, wave: int, clock: Array, is_write: bool) -> None:
+        """An access that was in flight has been waited for."""
+        places.set(self._written_at if is_write else self._read_at[wave], clock[wave])
+
+    def _check_writes(self, places: Places, clock: Array, access: str) -> Array:
+        times = places.get(self._written_at)
+        if times.max(initial=0) > clock.min():
+            writers = places.get(self._writer)
+            unseen = times > clock.take(writers)
+            if unseen.any():
+                missing = "wait for its copy" if times[unseen][0] == IN_FLIGHT else "barrier"
+                raise Fault(
+                    f"race: {access} shared memory (LDS) that wave {writers[unseen][0]} "
+                    f"may still be writing; a {missing} is missing"
+                )
+        return times

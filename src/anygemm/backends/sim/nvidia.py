@@ -9,7 +9,7 @@ import numpy as np
 from anygemm.backends.nvidia.hopper import SWIZZLE_BYTES, TensorMap, wide_sums
 from anygemm.backends.nvidia.instructions import operand_layouts
 from anygemm.backends.sim.machine import Model, Waiting, Wave, accumulate, matrix_of, matrix_product
-from anygemm.backends.sim.memory import IN_FLIGHT, Array, Fault
+from anygemm.backends.sim.memory import IN_FLIGHT, Array, Fault, Places
 from anygemm.backends.sim.values import as_bytes
 from anygemm.lang.trace import Op
 
@@ -22,7 +22,7 @@ def _of_threads(wave: Wave, *values: Array) -> list[Array]:
     return [threads[0], *(wave.spread(value)[threads][:, 0] for value in values)]
 
 
-def _lines(wave: Wave, blocks: Array, addresses: Array) -> Array:
+def _lines(wave: Wave, blocks: Array, addresses: Array) -> Places:
     if (addresses % 16).any():
         raise Fault("access that is not aligned to 16 bytes")
     return wave.blocks.shared.places(blocks, addresses, 16)
@@ -41,7 +41,7 @@ def _swizzled(addresses: Array) -> Array:
 # Matrices
 
 
-def _matrix_places(wave: Wave, address: Array, count: int) -> tuple[Array, Array]:
+def _matrix_places(wave: Wave, address: Array, count: int) -> tuple[Array, Places]:
     running = wave.whole_blocks()
     return running, _lines(wave, running[:, None], wave.spread(address)[running, : 8 * count, 0])
 
@@ -57,7 +57,7 @@ def _ldmatrix(wave: Wave, op: Op, address: Array) -> Array:
 def _stmatrix(wave: Wave, op: Op, address: Array, words: Array) -> None:
     running, places = _matrix_places(wave, address, 4)
     matrices = as_bytes(wave.spread(words)[running].mT).view(np.uint16).reshape(-1, 4, 8, 8)
-    wave.write_shared(places, as_bytes(matrices.mT).reshape(places.shape))
+    wave.write_shared(places, as_bytes(matrices.mT).reshape(-1, 32, 16))
 
 
 def _movmatrix(wave: Wave, op: Op, pair: Array) -> Array:
@@ -103,10 +103,9 @@ def _commit(name: str) -> Model:
 def _wait(name: str, writes: bool) -> Model:
     def wait(wave: Wave, op: Op) -> None:
         groups, shared = wave.state.setdefault(name, [[]]), wave.blocks.shared
-        times = shared.written_at if writes else shared.read_at[wave.number]
         while len(groups) > 1 + sum(op.detail.settings):
             for places in groups.pop(0):
-                times[places] = wave.clock[wave.number]
+                shared.complete(places, wave.number, wave.clock, writes)
 
     return wait
 

@@ -6,6 +6,7 @@ A value is an array [block, lane, element], with extent 1 where it is the same t
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from anygemm.lang import Type
 from anygemm.lang.trace import Op
 
 
+@cache
 def dtype_of(type: Type) -> np.dtype[Any]:
     return np.dtype(np.int32) if type.kind == "shared" else type.dtype
 
@@ -23,9 +25,18 @@ def as_bytes(x: Array) -> Array:
     return np.ascontiguousarray(x).view(np.uint8)
 
 
+def spread(x: Array, shape: tuple[int, int]) -> Array:
+    """With all its blocks and lanes."""
+    if x.shape[:2] == shape:
+        return x
+    whole = np.empty((*shape, x.shape[2]), x.dtype)
+    whole[...] = x
+    return whole
+
+
 def joined(parts: list[Array]) -> Array:
-    shape = np.broadcast_shapes(*(part.shape[:2] for part in parts))
-    return np.concatenate([np.broadcast_to(p, (*shape, p.shape[2])) for p in parts], axis=2)
+    shape = max(len(part) for part in parts), max(part.shape[1] for part in parts)
+    return np.concatenate([spread(part, shape) for part in parts], axis=2)
 
 
 def _constant(op: Op) -> Array:

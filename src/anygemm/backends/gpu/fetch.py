@@ -1,0 +1,107 @@
+"""Brings a tile of any operand into shared memory. All threads of the block share the work."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from anygemm.backends.gpu.chip import Gpu
+from anygemm.backends.gpu.shared_tile import SharedTile
+from anygemm.backends.gpu.tiling import Tiling
+from anygemm.lang import ROWS, Value, Variable, current, minimum, thread, when
+from anygemm.parts.factors import DenseFactor, Factor, PackedFactor
+from anygemm.parts.packed import PackedMatrix
+
+Deposit = Callable[[], None]
+
+
+def fetch(
+    gpu: Gpu, tiling: Tiling, factor: Factor, row: Value, k: Value, into: SharedTile
+) -> list[Deposit]:
+    """Starts this thread's loads. The functions that it gives complete them."""
+    if isinstance(factor, PackedFactor):
+        codes = (
+            factor.matrix.rebased(gpu.rebased, *factor.stored(row, k))
+            if tiling.rebases
+            else factor.matrix
+        )
+        count = math.prod(into.shape) // len(codes.layout.columns)
+        return [_fetch_strand(factor, codes, row, k, into, *piece) for piece in _pieces(count)]
+
+    if tiling.rebases:
+        factor = replace(factor, matrix=factor.matrix.rebased(gpu.rebased, row, k))
+    matrix, type = factor.matrix, into.start.type
+    length = min(16 // matrix.start.type.size, 32 // type.size, into.shape[into.axis])
+    vectors = [
+        (*_place(into, length, piece), exists)
+        for piece, exists in _pieces(math.prod(into.shape) // length)
+    ]
+    is_plain = (
+        factor.__class__ is DenseFactor and matrix.kind.aligned and matrix.kind.dtype == type.dtype
+    )
+    if not (is_plain and gpu.copies_async and tiling.buffers > 1):
+        return [_fetch_vector(factor, row, k, into, length, *vector) for vector in vectors]
+    for i, j, exists in vectors:
+        with when(exists):
+            inside = (row + i < matrix.shape[0]) & (k + j < matrix.shape[1])
+            gpu.copy_async(into.at(i, j), matrix.at(row + i, k + j), inside)
+    return [gpu.wait_for_copies]
+
+
+def _pieces(count: int) -> Iterator[tuple[Value, Value]]:
+    """This thread's share of `count`, and whether each exists."""
+    for first in range(0, count, current().threads):
+        yield minimum(thread() + first, count - 1), thread() + first < count
+
+
+def _place(into: SharedTile, length: int, piece: Value) -> tuple[Value, Value]:
+    per_line = into.shape[into.axis] // length
+    along, across = piece % per_line * length, piece // per_line
+    return (along, across) if into.axis == ROWS else (across, along)
+
+
+def _fetch_vector(
+    factor: DenseFactor,
+    row: Value,
+    k: Value,
+    into: SharedTile,
+    length: int,
+    i: Value,
+    j: Value,
+    exists: Value,
+) -> Deposit:
+    bits = factor.fetch(row + i, k + j, length, into.axis)
+
+    def deposit() -> None:
+        with when(exists):
+            into.at(i, j).store(factor.values(bits, row + i, k + j, into.axis, into.start.type))
+
+    return deposit
+
+
+def _fetch_strand(
+    factor: PackedFactor,
+    codes: PackedMatrix,
+    row: Value,
+    k: Value,
+    into: SharedTile,
+    piece: Value,
+    exists: Value,
+) -> Deposit:
+    matrix, layout = factor.matrix, factor.matrix.layout
+    (top, left), (height, _) = factor.stored(row, k), factor.stored(*into.shape)
+    strand, line = piece % layout.strands, piece // layout.strands
+    i, j = line % height, line // height * layout.span
+    words = Variable(0, matrix.words_type)
+    with when((top + i < matrix.shape[0]) & (left + j < matrix.shape[1])):
+        words.value = codes.load_words(top + i, left + j, strand)
+    scales = matrix.load_scales(top + i, left + j, strand)
+
+    def deposit() -> None:
+        with when(exists):
+            values = factor.values(words.value, scales)
+            for at, slots in matrix.runs(j, strand, 16 // values.type.element.size):
+                into.at(*factor.stored(i, at)).store(values[slots])
+
+    return deposit

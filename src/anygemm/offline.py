@@ -1,0 +1,60 @@
+"""Plans for a GPU that is not here, from types and sizes alone."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from anygemm.arrays import NUMPY, Spec, packed_strides, spec_of
+from anygemm.backends.plan import Plan
+from anygemm.dispatch import Site, site
+from anygemm.formats import FORMATS, Format, as_format
+from anygemm.formats.dtypes import as_dtype
+from anygemm.operand import Packed, PackedSpec, Slot
+from anygemm.problem import Scalar, describe
+
+
+def plans(
+    target: str,
+    a: str | Format,
+    b: str | Format,
+    size: tuple[int, int, int],
+    layouts: str = "rc",
+    out_dtype: str | None = None,
+) -> list[Plan]:
+    """Best first. `size` is M, N and K; `layouts` has A's and B's, by `r`ows or `c`olumns."""
+    if len(layouts) != 2 or set(layouts) - set("rc"):
+        raise ValueError(f"layouts must be rr, rc, cr or cc, not {layouts!r}")
+    place, (m, n, k) = site(f"sim:{target}", NUMPY), size
+    left, right = _spec(place, a, (m, k), layouts[0]), _spec(place, b, (k, n), layouts[1])
+    one = Scalar.WHOLE
+    problem, _ = describe(left, right, None, None, None, one, one, out_dtype, None, place.device)
+    return list(place.plans(problem))
+
+
+class Resources(NamedTuple):
+    """Of an AMD kernel, as LLVM reports them."""
+
+    vector_registers: int
+    scalar_registers: int
+    lds_bytes: int
+    spilled_bytes: int
+    waves_per_simd: int
+
+    @classmethod
+    def of(cls, assembly: str) -> Resources:
+        labels = ("(?:Total)?NumVgprs", "TotalNumSgprs", "LDSByteSize", "ScratchSize", "Occupancy")
+        return cls(*(int(re.findall(rf"; {label}: (\d+)", assembly)[-1]) for label in labels))
+
+
+def _spec(
+    place: Site, kind: str | Format, shape: tuple[int, int], layout: str
+) -> Spec | PackedSpec:
+    order = -1 if layout == "c" else 1
+    if isinstance(kind, Format) or kind in FORMATS:
+        stored = Packed.new(place.backend.layout(as_format(kind)), shape[::order], Slot.B)
+        return PackedSpec(stored.mT if layout == "c" else stored, False, place.device, NUMPY)
+    dtype = as_dtype(kind, "an operand")
+    return spec_of(
+        dtype, shape, packed_strides(shape[::order], dtype.itemsize)[::order], place.device, NUMPY
+    )

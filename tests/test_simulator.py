@@ -1,0 +1,173 @@
+"""The conformance suite on simulated GPUs, and the faults that the simulator must find."""
+
+import inspect
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from anygemm import api
+from anygemm.backends import amd
+from anygemm.backends.amd import scaled, weights
+from anygemm.backends.gpu import tiled
+from anygemm.backends.sim import driver
+from anygemm.conformance import Case, cases, check
+from anygemm.kernels import SimulationError, launch
+from anygemm.lang import Kernel, barrier, i32, lane, pointer_argument, shared, thread, wave, when
+
+
+@pytest.mark.parametrize("target", [*amd.TARGETS, "sm_90"])
+@pytest.mark.parametrize("case", cases(quick=True), ids=str)
+def test_case(case, target):
+    assert check(case, f"sim:{target}", other_solutions=1, brief=True) == []
+
+
+@pytest.mark.parametrize("target", ["gfx950", "gfx1250"])
+@pytest.mark.parametrize(("a", "b"), [("mxfp6", "mxfp4"), ("mxfp8_e5m2", "mxfp6_e3m2")])
+def test_every_solution(a, b, target):
+    case = Case(a, b, ((270, 300, 550),), c="float32", alpha=2, beta=-1)
+    assert check(case, f"sim:{target}", brief=True) == []
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Changes a schedule, and forgets the kernels that were traced before and after."""
+
+    def forget():
+        driver._traced.cache_clear()
+        api._prepared.cache_clear()
+
+    forget()
+    yield monkeypatch.setattr
+    forget()
+
+
+MX = Case("mxfp6", "mxfp4", ((70, 70, 600),))
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "case", "message"),
+    [
+        (scaled, "barrier", MX, "a barrier is missing|nothing has written"),
+        (scaled, "wait_for_loads", MX, "a wait for its copy is missing"),
+        (
+            tiled,
+            "barrier",
+            Case("float32", "float32", ((70, 70, 100),)),
+            "a barrier is missing|nothing has written",
+        ),
+    ],
+)
+def test_a_dropped_barrier_fails_the_suite(plant, module, name, case, message):
+    plant(module, name, lambda: None)
+    with pytest.raises(SimulationError, match=message):
+        check(case, "sim:gfx950", 0)
+
+
+@pytest.mark.parametrize(
+    ("module", "case"), [(scaled, MX), (weights, Case("bfloat16", "mxfp4", ((5, 70, 600),)))]
+)
+def test_a_swapped_lane_fails_the_suite(plant, module, case):
+    if module is scaled:
+        make = scaled._Panels.reader
+
+        def reader(self, mma, fragment, *rest):
+            rows, blocks = fragment.lanes
+            swapped = (rows._replace(size=2, rows=8), rows._replace(size=8), blocks)
+            return make(self, mma, replace(fragment, lanes=swapped), *rest)
+
+        plant(scaled._Panels, "reader", reader)
+    else:
+        plant(module, "lane", lambda: lane() ^ 1)
+    assert any("wrong" in fault for fault in check(case, "sim:gfx950", 0))
+
+
+def reads_too_soon(x, lds):
+    lds[thread()] = thread()
+    barrier()
+    with when(wave() == 1):
+        lds[thread() - 64] = 0
+    with when(wave() == 0):
+        x[thread()] = lds[thread()]  # fault
+
+
+def writes_too_soon(x, lds):
+    lds[thread()] = thread()
+    barrier()
+    with when(wave() == 1):
+        x[thread()] = lds[thread() - 64]
+    lds[thread()] = 0  # fault
+
+
+def lanes_collide(x, lds):
+    lds[wave()] = x[0] + lane()  # fault
+
+
+def reads_unwritten(x, lds):
+    x[thread()] = lds[thread()]  # fault
+
+
+def leaves_lds(x, lds):
+    lds[thread() + 1] = x[0]  # fault
+
+
+def leaves_operand(x, lds):
+    lds[thread()] = x[thread() + 1]  # fault
+
+
+def buffer_too_large(x, lds):
+    lds[thread()] = amd.Buffer.over(x, 1024).load(i32, thread() * 8)  # fault
+
+
+def misaligned(x, lds):
+    lds.store((x + 1).load(4))  # fault
+
+
+def skips_barrier(x, lds):
+    with when(wave() == x[0]):
+        barrier()  # fault
+
+
+def diverges(x, lds):
+    with when(lane() == x[0]):
+        barrier()  # fault
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (reads_too_soon, "race: read .* wave 1 may still be writing"),
+        (writes_too_soon, "race: write .* wave 1 may still be reading"),
+        (lanes_collide, "lanes write different values"),
+        (reads_unwritten, "nothing has written"),
+        (leaves_lds, "outside the 512 bytes"),
+        (leaves_operand, "outside an operand of 512"),
+        (buffer_too_large, "outside an operand of 512"),
+        (misaligned, "not aligned to 16"),
+        (skips_barrier, "do not all reach the same barrier"),
+        (diverges, "only some lanes"),
+    ],
+)
+def test_faults_name_their_line(body, message):
+    with Kernel("faulty", amd.target("gfx942"), threads=128) as kernel:
+        body(pointer_argument("x", i32), shared(i32, 128))
+    with pytest.raises(SimulationError, match=message) as caught:
+        launch(kernel, 1, "sim:gfx942", x=np.zeros(128, np.int32))
+    lines, first = inspect.getsourcelines(body)
+    line = first + next(i for i, text in enumerate(lines) if "# fault" in text)
+    assert f"{__file__}:{line}," in str(caught.value)
+
+
+def test_a_sound_kernel_runs():
+    with Kernel("reverse", amd.target("gfx1100"), threads=128) as kernel:
+        x, lds = pointer_argument("x", i32), shared(i32, 128)
+        lds[thread()] = x[thread()]
+        barrier()
+        x[thread()] = lds[127 - thread()]
+    x = np.arange(128, dtype=np.int32)
+    launch(kernel, 1, "sim:gfx1100", x=x)
+    assert x.tolist() == list(range(128))[::-1]
+    with pytest.raises(ValueError, match="kernel is for gfx1100"):
+        launch(kernel, 1, "sim:gfx950", x=x)
+    with pytest.raises(TypeError, match="takes"):
+        launch(kernel, 1, "sim:gfx1100", y=x)
