@@ -56,6 +56,9 @@ def compiled(plan):
     kernel = plan.steps[0].recipe.trace()
     assembly = llvm.assembly(kernel)
     assert offline.Resources.of(assembly).spilled_bytes == 0
+    assert (
+        "v_cmpx_eq_u64" not in assembly and "v_cmp_eq_u64_e32 vcc, s[" not in assembly
+    )  # no loop over descriptors
     assert_is_loadable(kernel)
     return assembly
 

@@ -219,7 +219,7 @@ def test_dot_product_shares_either_operand(share):
     [
         ("gfx90a", (0x1234, 0x12345679, 0x00020000), "glc slc"),
         ("gfx942", (0x1234, 0x12345679, 0x00020000), "nt sc1"),
-        ("gfx1030", (0x1234, 0x12345679, 0x31014000), "glc slc"),
+        ("gfx1030", (0x1234, 0x12345679, 0x31014000), "glc slc dlc"),
         ("gfx1100", (0x1234, 0x12345679, 0x31004000), "glc slc"),
         ("gfx1201", (0x1234, 0x12345679, 0x31004000), "th:TH_LOAD_NT scope:SCOPE_DEV"),
         # As LLVM's own make.buffer.rsrc lays them out.

@@ -4,6 +4,7 @@ import gc
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import anygemm as ag
@@ -126,3 +127,13 @@ def test_memory_and_files_level_off():
 
     before, after = use_after(100), use_after(1000)
     assert after[:2] == before[:2] and after[2] - before[2] < 500
+
+
+def test_freeing_weights_does_not_disturb_a_capture():
+    weights, a = ag.quantize(np.ones((64, K), np.float32), "mxfp4").to("cuda"), filled(8, K)
+    eager, graph = ag.gemm(a, weights.T), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        del weights
+        d = ag.gemm(a, a.T)
+    graph.replay()
+    assert (d == K).all() and (eager == K).all()

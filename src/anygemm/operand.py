@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 
 from anygemm.arrays import VECTOR_BYTES, Library, Shape, Spec, packed_strides
 from anygemm.formats.dtypes import DType
-from anygemm.layout import HEADER_BYTES, Exponents, Geometry, Layout
+from anygemm.layout import HEADER_BYTES, PANEL, Exponents, Geometry, Layout
 
 
 class Slot(Enum):
@@ -97,12 +97,17 @@ class Dense(_Matrices):
         strides = packed_strides(shape, dtype.itemsize)
         return cls(Slot.WORKSPACE, shape, strides, offset, dtype, aligned=True)
 
+    def rows(self, start: int, stop: int) -> Dense:
+        shape = (*self.batch, min(stop, self.shape[-2]) - start, self.shape[-1])
+        return replace(self, shape=shape, offset=self.offset + start * self.strides[-2])
+
     @property
     def kind(self) -> DenseKind:
         down, across = (abs(stride) or float("inf") for stride in self.strides[-2:])
-        axis = 0 if down < across else 1
-        contiguous = self.strides[axis - 2] == self.dtype.itemsize
-        line = self.shape[axis - 2] * self.dtype.itemsize
+        size, is_column = self.dtype.itemsize, self.shape[-1] == 1
+        axis = 0 if down < across and not (is_column and self.strides[-2] != size) else 1
+        contiguous = self.strides[axis - 2] == size or (is_column and axis == 1)
+        line = self.shape[axis - 2] * size
         starts = (line, self.offset, *self.strides[:-2], self.strides[-1 - axis])
         aligned = self.aligned and contiguous and not any(n % VECTOR_BYTES for n in starts)
         return DenseKind(self.dtype, axis, contiguous, aligned)
@@ -121,6 +126,8 @@ class Packed(_Matrices):
     """The rows that are stored are its columns."""
     exponents: Exponents | None = None
     """If the host knows them."""
+    cut_from: Geometry | None = None
+    """If it is only some rows of a matrix: where that one's parts lie, from these rows."""
 
     @classmethod
     def new(cls, layout: Layout, shape: Shape, slot: Slot) -> Packed:
@@ -137,7 +144,16 @@ class Packed(_Matrices):
 
     @property
     def geometry(self) -> Geometry:
-        return self.layout.geometry(*self.stored.shape[-2:])
+        return self.cut_from or self.layout.geometry(*self.stored.shape[-2:])
+
+    def rows(self, start: int, stop: int) -> Packed:
+        """Stored ones, from where a panel of scales starts."""
+        whole, skipped = self.geometry, start // PANEL * self.geometry.panel
+        scale_panels = start // self.layout.format.block_rows // PANEL
+        scales_at = whole.scales_at + scale_panels * whole.scale_panel - skipped
+        parts = whole._replace(scales_at=scales_at, tensor_scale_at=whole.tensor_scale_at - skipped)
+        shape = (*self.batch, min(stop, self.shape[-2]) - start, self.shape[-1])
+        return replace(self, shape=shape, offset=self.offset + skipped, cut_from=parts)
 
     @property
     def nbytes(self) -> int:

@@ -135,6 +135,10 @@ class Problem:
             return self
         return replace(self, a=self.b, b=self.a, c=self.c and self.c.mT, d=self.d.mT)
 
+    def rows(self, start: int, stop: int) -> Problem:
+        a, d = self.a.rows(start, stop), self.d.rows(start, stop)
+        return replace(self, a=a, c=self.c and self.c.rows(start, stop), d=d)
+
     def without_product(self) -> Problem:
         """With K = 0."""
         a, b = (_unread(x, self.sums).broadcast((*x.shape[:-1], 0)) for x in (self.a, self.b))

@@ -33,6 +33,12 @@ class Expected(NamedTuple):
     value: Array
     slack: Array
     """The error allowed before the last rounding."""
+    size: Array | float = 0.0
+    """|alpha| * |A| @ |B|"""
+
+    def within(self, tolerance: float) -> Expected:
+        """For a plan that has one."""
+        return self._replace(slack=self.slack + tolerance * self.size) if tolerance else self
 
     def misses(self, result: Array) -> NDArray[np.bool_]:
         """The elements of `result` that no number within the slack rounds to."""
@@ -73,7 +79,11 @@ def product(
         slack += terms * abs(alpha) * UNDERFLOW
     if epilogue is not None:
         value, slack = EPILOGUES[epilogue](value), slack * STEEPEST_EPILOGUE
-    return Expected(np.asarray(value), np.asarray(slack))
+    return Expected(
+        np.asarray(value),
+        np.asarray(slack),
+        np.asarray(size) * (STEEPEST_EPILOGUE if epilogue else 1),
+    )
 
 
 @np.errstate(invalid="ignore", over="ignore")

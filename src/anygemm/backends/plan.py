@@ -57,6 +57,8 @@ class Plan:
     steps: tuple[Step, ...]
     workspace: int = 0
     """In bytes."""
+    tolerance: float = field(default=0.0, kw_only=True)
+    """If its instructions add less well than float32: the error, as a share of |A| @ |B|."""
     problem: str = field(default="", kw_only=True)
     device: str = field(default="", kw_only=True)
 

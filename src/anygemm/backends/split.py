@@ -21,28 +21,33 @@ OFFERED_SPLITS = (2, 5, 8)
 _VECTOR = 4
 
 
-def can_split(problem: Problem, splits: int) -> bool:
+def can_split(problem: Problem, splits: int, taken: int = 0) -> bool:
+    """`taken` bytes of the workspace have another use."""
     size = splits * math.prod(problem.batch) * (problem.m + _VECTOR) * (problem.n + _VECTOR)
-    fits = size * problem.sums.itemsize <= MAX_WORKSPACE
+    fits = taken + size * problem.sums.itemsize <= MAX_WORKSPACE
     return fits and problem.k > PIECE_MULTIPLE and not problem.sizes
 
 
-def pieces_of(problem: Problem, splits: int) -> Problem:
+def pieces_of(problem: Problem, splits: int, offset: int = 0) -> Problem:
     """The problem whose result is each piece's plain sums, in the workspace."""
     length = round_up(ceil_div(problem.k, splits), PIECE_MULTIPLE)
     batch = (ceil_div(problem.k, length), *problem.batch)
     if problem.is_complex or problem.d.kind.axis == COLUMNS:
-        sums = Dense.in_workspace((*batch, problem.m, problem.n), problem.sums)
+        sums = Dense.in_workspace((*batch, problem.m, problem.n), problem.sums, offset)
     else:
-        sums = Dense.in_workspace((*batch, problem.n, problem.m), problem.sums).mT
+        sums = Dense.in_workspace((*batch, problem.n, problem.m), problem.sums, offset).mT
     a, b = (x.broadcast((*batch, *x.shape[-2:])) for x in (problem.a, problem.b))
     return replace(problem, a=a, b=b, c=None, d=sums, beta=None, epilogue=None, split_length=length)
 
 
 def split_k(
-    backend: Backend, problem: Problem, splits: int, solve: Callable[[Problem], Plan]
+    backend: Backend,
+    problem: Problem,
+    splits: int,
+    solve: Callable[[Problem], Plan],
+    taken: int = 0,
 ) -> Plan:
-    pieces = pieces_of(problem, splits)
+    pieces = pieces_of(problem, splits, taken)
     inner, sums = solve(pieces), pieces.d
     shape = _vector_shape(problem.kind)
     arguments = problem.arguments() | tile_arguments(problem, *shape)
@@ -59,7 +64,7 @@ def split_k(
         f"{inner.name} split {splits}",
         f"{inner.summary}; K in {sums.shape[0]} pieces, added in order",
         (*inner.steps, add),
-        math.prod(sums.shape) * sums.dtype.itemsize,
+        taken + math.prod(sums.shape) * sums.dtype.itemsize,
     )
 
 

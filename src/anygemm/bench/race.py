@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import anygemm
-from anygemm.dispatch import cpu_backend, open_device
+from anygemm.dispatch import cpu_backend, device_name, open_device
 
 ROUNDS = 7
 CPU_ROUND_SECONDS = 0.05
@@ -71,7 +71,7 @@ def use_threads(count: int) -> None:
 
 
 def describe_machine(device: str) -> dict[str, Any]:
-    driver = open_device(device)[1]
+    driver = open_device(device_name(device))[1]
     if driver is not None:
         return {"device": driver.name, "anygemm": anygemm.__version__}
     listing = Path("/proc/cpuinfo")

@@ -40,6 +40,8 @@ class Workload:
     batch: tuple[int, ...] = ()
     quantizes_a: bool = False
     """Each call quantizes A anew."""
+    spread: int = 0
+    """Every other row of the weights is smaller by this many binades."""
 
     def __post_init__(self) -> None:
         if len(self.layouts) != 2 or set(self.layouts) - set("rc"):
@@ -53,6 +55,7 @@ class Workload:
     def __str__(self) -> str:
         sizes = " x ".join(map(str, (*self.batch, self.m, self.n, self.k)))
         notes = [self.layouts] * (self.layouts != "rc") + [f"step {self.step}"] * (self.step > 1)
+        notes += [f"spread {self.spread}"] * (self.spread > 0)
         return ", ".join([f"{self.a} x {self.b}", sizes, *notes, *["bias"] * self.bias])
 
 
@@ -66,6 +69,8 @@ class Operands:
         self._random = np.random.default_rng(0)
         self.x = self._matrix(workload.m, workload.k, workload.layouts[0])
         self.w = self._matrix(workload.k, workload.n, workload.layouts[1])
+        if workload.spread:
+            self.w[..., ::2] *= 2.0**-workload.spread
         self.a, self.b = self._held(self.x, 0), self._held(self.w, 1)
         self.c = self._matrix(1, workload.n, "r") if workload.bias else None
 
@@ -128,7 +133,8 @@ class Operands:
 
         def error_of(name: str, result: Any) -> float:
             sample = _on_host(result[..., rows, :][..., columns])
-            if name.startswith("anygemm") and expected.misses(sample).any():
+            plan = next((x for x in self.plans if name == f"anygemm {x.name}"), self.plans[0])
+            if name.startswith("anygemm") and expected.within(plan.tolerance).misses(sample).any():
                 raise AssertionError(f"{name} gave a wrong result for {workload}")
             miss = np.abs(sample.astype(expected.value.dtype) - expected.value)
             return float(miss.max() / np.abs(expected.value).max())

@@ -74,7 +74,16 @@ class Case:
 
 
 def cases(quick: bool = False) -> list[Case]:
-    every = (*_sizes(), *_types(), *_layouts(), *_formats(), *_scales(), *_shapes(), *_endings())
+    every = (
+        *_sizes(),
+        *_types(),
+        *_layouts(),
+        *_formats(),
+        *_narrow_pairs(),
+        *_scales(),
+        *_shapes(),
+        *_endings(),
+    )
     return [case for case in every if case.is_quick or not quick]
 
 
@@ -148,6 +157,20 @@ def _formats() -> Iterator[Case]:
             layouts="crrr" if i % 3 == 2 else "rcrr",
             is_quick=i in (0, 6),
         )
+
+
+def _narrow_pairs() -> Iterator[Case]:
+    """With a 16-bit D and this many rows, FP8 tensor cores may serve."""
+    pairs = [
+        ("fp8_row", "mxfp4"),
+        ("mxfp6", "mxfp6_e3m2"),
+        ("fp8_group", "fp8_block"),
+        ("mxfp4", "fp8_group"),
+    ]
+    for i, (a, b) in enumerate(pairs):
+        yield Case(a, b, ((530, 520, 1100),), "bfloat16", "bfloat16" if i == 0 else None, "rcbr")
+    yield Case("mxfp4", "mxfp4", ((512, 512, 64),), "float16", scale_bytes=(0, 116, 127, 131, 140))
+    yield Case("mxfp4", "fp8", ((40, 72, 400),), "float16", "float32", batches=((2,), (2,)))
 
 
 def _scales() -> Iterator[Case]:

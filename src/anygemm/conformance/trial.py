@@ -10,6 +10,7 @@ import numpy as np
 
 from anygemm import api, reference
 from anygemm.backends.gpu.backend import GpuBackend
+from anygemm.backends.plan import Plan
 from anygemm.conformance import data
 from anygemm.conformance.cases import Case, Size
 from anygemm.conformance.data import Array, Generator, Guarded
@@ -39,8 +40,8 @@ def check(
         best, *others = trial.solutions()
         count = len(others) if other_solutions is None else other_solutions * exact
         what = f"scale bytes {scale_bytes[0]}..." if scale_bytes else "exact" if exact else "random"
-        for name in [best, *random.permutation(others)[:count]]:
-            faults += (f"{name}, {size}, {what}: {fault}" for fault in trial.run(str(name)))
+        for plan in [best, *(others[i] for i in random.permutation(len(others))[:count])]:
+            faults += (f"{plan.name}, {size}, {what}: {fault}" for fault in trial.run(plan))
     return faults
 
 
@@ -56,8 +57,7 @@ class _Trial:
     ) -> None:
         self.case, self.exact, self.device, self.random = case, exact, device, random
         m, n, k = size
-        if len(scale_bytes) > 1:
-            n = len(scale_bytes)
+        n = max(n, len(scale_bytes))
         experts = (len(case.groups),) if case.groups else case.batches[1]
         self.a, a = self._factor(case.a, (*case.batches[0], m, k), case.layouts[0], ())
         self.b, b = self._factor(case.b, (*experts, k, n), case.layouts[1], scale_bytes)
@@ -77,18 +77,17 @@ class _Trial:
         if case.groups:
             self.options["group_sizes"] = self._placed(np.array(case.groups, np.int32))
 
-    def solutions(self) -> list[str]:
-        plans = api.solutions(self.a, self.b, self.c, out=self._new_d().array, **self.options)
-        return [plan.name for plan in plans]
+    def solutions(self) -> list[Plan]:
+        return api.solutions(self.a, self.b, self.c, out=self._new_d().array, **self.options)
 
-    def run(self, solution: str) -> Iterator[str]:
+    def run(self, solution: Plan) -> Iterator[str]:
         d = self._new_d()
         multiply = api.grouped_gemm if self.case.groups else api.gemm
         multiply(self.a, self.b, c=self.c, out=d.array, solution=solution, **self.options)
         result, is_intact = d.read()
         if not is_intact:
             yield "wrote outside D"
-        misses = self.expected.misses(result)
+        misses = self.expected.within(solution.tolerance).misses(result)
         if misses.any():
             at = tuple(np.argwhere(misses)[0].tolist())
             expected = self.expected.value[at]
@@ -113,7 +112,7 @@ class _Trial:
         stored = (*shape[:-2], shape[-1], shape[-2]) if turned else shape
         held = data.block_values(stored, format, self.exact, self.random)
         if scale_bytes:
-            held.scales[...] = np.array(scale_bytes)[:, None]
+            held.scales[...] = np.resize(scale_bytes, len(held.scales))[:, None]
         tensor, values = data.quantized(held, format, self.device)
         return (tensor.mT, values.mT) if turned else (tensor, values)
 
@@ -128,18 +127,18 @@ class _Trial:
         }
         if case.groups:
             value = np.zeros(self.shape, complex if np.iscomplexobj(a) else float)
-            slack = np.zeros(self.shape)
+            slack, size = np.zeros((2, *self.shape))
             for group, stop in enumerate(np.cumsum(case.groups)):
                 rows, bias = slice(stop - case.groups[group], stop), None if c is None else c[group]
-                value[rows], slack[rows] = reference.product(
+                value[rows], slack[rows], size[rows] = reference.product(
                     a[rows], b[group], bias, sums=sums, **options
                 )
         else:
-            value, slack = reference.product(a, b, c, sums=sums, **options)
+            value, slack, size = reference.product(a, b, c, sums=sums, **options)
         backend = open_device(self.device)[0]
         gpu = backend.gpu if isinstance(backend, GpuBackend) else None
         if gpu and not gpu.keeps_subnormals and "float16" in (case.a, case.b) and case.alpha:
             slack = slack + abs(case.alpha) * reference.lost_to_flushing(a, b)
         is_exact = self.exact and case.epilogue in (None, "relu") and (not gpu or gpu.adds_exactly)
         is_exact |= case.d == "int32"
-        return reference.Expected(value, slack * (not is_exact))
+        return reference.Expected(value, slack * (not is_exact), size)

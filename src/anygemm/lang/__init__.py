@@ -1,6 +1,6 @@
 """The kernel language: Python that is traced, then lowered through LLVM. Provisional."""
 
-from anygemm.lang.control import Variable, loop, otherwise, repeat_while, when
+from anygemm.lang.control import Variable, loop, only_if, otherwise, repeat_while, when
 from anygemm.lang.instructions import Instruction, MatrixInstruction
 from anygemm.lang.layouts import COLUMNS, ROWS, Digit, LaneLayout
 from anygemm.lang.memory import Pointer, argument, pointer_argument, shared, shared_scope
@@ -85,6 +85,7 @@ __all__ = [
     "loop",
     "maximum",
     "minimum",
+    "only_if",
     "otherwise",
     "pointer_argument",
     "repeat_while",

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from anygemm.lang.trace import Op, current
+from anygemm.lang.trace import Kernel, Op, current
 from anygemm.lang.types import Type, boolean
 from anygemm.lang.values import Index, Operand, Value, as_value, emit, unify
 
@@ -38,7 +38,7 @@ def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
     body: list[Op] = []
     registers = tuple(bound.register for bound in bounds)
     (counter,) = current().record("loop", (bounds[0].type,), registers, bodies=(body,))
-    with current().inside(body):
+    with current().inside(body, counter):
         yield Value(counter)
 
 
@@ -66,6 +66,15 @@ def otherwise() -> Iterator[None]:
         raise SyntaxError("otherwise() must directly follow a when()")
     with current().inside(last.bodies[1]):
         yield
+
+
+def only_if(kernel: Kernel, condition: Callable[[], Value]) -> Kernel:
+    """Puts the whole of a finished kernel under a condition."""
+    body = kernel.body[:]
+    kernel.body.clear()
+    with kernel, when(condition()):
+        kernel.extend(body)
+    return kernel
 
 
 def _checked(condition: Value) -> Value:

@@ -76,10 +76,11 @@ class Kernel:
     shared_bytes: int = 0
     shared_top: int = 0
     registers: int = 0
+    _homes: list[int] = field(default_factory=list, repr=False)
+    """The body in which each register was made."""
 
     def __enter__(self) -> Self:
         self._open, self._visible = self.body, {id(self.body)}
-        self._homes: list[int] = []
         self._token = _current.set(self)
         return self
 
@@ -106,12 +107,17 @@ class Kernel:
         self._open.append(Op(name, results, operands, detail, bodies, _callers_line()))
         return results
 
+    def extend(self, ops: list[Op]) -> None:
+        self._open.extend(ops)
+
     @property
     def last(self) -> Op | None:
         return self._open[-1] if self._open else None
 
     @contextmanager
-    def inside(self, body: list[Op]) -> Iterator[None]:
+    def inside(self, body: list[Op], *own: Register) -> Iterator[None]:
+        for register in own:
+            self._homes[register.number] = id(body)
         outer, self._open = self._open, body
         self._visible.add(id(body))
         try:

@@ -29,6 +29,7 @@ class Decoding(NamedTuple):
     """Folded scales are all divided by one power of two, so that no exponent exceeds this."""
     bottom: int = LOWEST
     """The exponent of the finest step that the type, and the instructions on it, keep."""
+    highest: int = HIGHEST
 
     def shift(self, scales: Exponents) -> Any:
         """The exponent of that power of two."""
@@ -37,8 +38,8 @@ class Decoding(NamedTuple):
         scale = self.format.scale
         if isinstance(scale, NumberType) and scale.emax <= (8 if self.type == f16 else HIGHEST):
             return scale.emax - self.top
-        # float16 is so short that small scales are raised, too.
-        return maximum(scales.high - self.top, LOWEST // 2 if self.type == f16 else 0)
+        # Types with few exponents need small scales raised, too.
+        return maximum(scales.high - self.top, 0 if self.type == bf16 else LOWEST // 2)
 
     def finest(self, scales: Exponents) -> Any:
         """The exponent of the last bit of the least value, once shifted."""
@@ -54,7 +55,7 @@ def is_ordinary(operands: Sequence[tuple[Decoding, Exponents]]) -> Any:
     conditions = [sum(finest) >= LOWEST]
     for (decoding, scales), last_bit in zip(operands, finest, strict=True):
         bottom = decoding.bottom if decoding.folds else LOWEST
-        conditions += [scales.high <= HIGHEST, last_bit >= bottom]
+        conditions += [scales.high <= decoding.highest, last_bit >= bottom]
     return reduce(and_, conditions)
 
 

@@ -15,10 +15,12 @@ from anygemm.lang import (
     as_value,
     constant,
     f64,
+    minimum,
     shuffle,
     u32,
     where,
 )
+from anygemm.layout import PANEL
 from anygemm.operand import DenseKind, Kind
 from anygemm.parts.decoding import Decoding, unshifted
 from anygemm.parts.dense import DenseMatrix, Extents
@@ -111,6 +113,14 @@ class PackedFactor:
         """In float32. It must be ordinary."""
         code = self.matrix.scale_of(*self.stored(row, k)).load()
         return decode_ordinary_scale(code.to(u32), self.matrix.format.scale)
+
+    def scale_in_panel(self, panel_row: Index, row: Value, k: Index) -> Value:
+        """As `scale`, where each row has its own. Only the panel's address has to be worked out."""
+        matrix, format = self.matrix, self.matrix.format
+        first = minimum(panel_row, matrix.shape[0] - 1) // PANEL * PANEL
+        panel = matrix.scale_pointer(first, minimum(k, matrix.shape[1] - 1) // format.block_length)
+        code = panel[matrix.layout.scale_index(row, 0)]
+        return decode_ordinary_scale(code.to(u32), format.scale)
 
 
 Factor = DenseFactor | PackedFactor

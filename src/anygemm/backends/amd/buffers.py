@@ -26,6 +26,7 @@ from anygemm.lang import (
     u16,
     u32,
     u64,
+    uniform,
     vector,
 )
 from anygemm.lang.instructions import Instruction, Intrinsic, intrinsic
@@ -48,7 +49,9 @@ def descriptor(base: Value, size: Value) -> Value:
     """The four words, from a 64-bit address and a size in bytes."""
     features = current().target.features
     if "gfx1250" in features:  # 57 bits of address, then 45 of size
-        return vector([base.view(u64) | size.to(u64) << 57, size.to(u64) >> 7]).view(u32)
+        words = vector([base.view(u64) | size.to(u64) << 57, size.to(u64) >> 7]).view(u32)
+        # Here LLVM would keep them in vector registers, and loop over lanes at each access.
+        return vector([uniform(word) for word in words])
     flags = next((word for name, word in _RAW_ACCESS.items() if name in features), None)
     if flags is None:
         raise ValueError(f"{current().target.name} has no buffer resources")
@@ -82,7 +85,7 @@ class Buffer:
         """Up to 16 bytes."""
         carrier = _carrier(type)
         load = _access("load", [carrier], [])
-        return load(self.words, offset, scalar_offset, _cache_bits(glc, slc)).view(type)
+        return load(self.words, offset, scalar_offset, _cache_bits(glc, slc, loads=True)).view(type)
 
     def store(
         self,
@@ -127,7 +130,9 @@ class Buffer:
         operands = (_DESCRIPTOR, shared_address, *[i32] * 5)
         needs = "gfx950" if size == 16 else "loads to LDS"
         load = Instruction("buffer.load.lds", (), operands, spelling, needs)
-        load.issue(self.words, target, size, offset, scalar_offset, 0, _cache_bits(glc, slc))
+        load.issue(
+            self.words, target, size, offset, scalar_offset, 0, _cache_bits(glc, slc, loads=True)
+        )
 
 
 def wait_for_loads() -> None:
@@ -197,8 +202,10 @@ def _has_scopes() -> bool:
     return bool({"gfx12", "gfx1250"} & current().target.features)
 
 
-def _cache_bits(glc: bool, slc: bool) -> int:
+def _cache_bits(glc: bool, slc: bool, loads: bool = False) -> int:
     if _has_scopes():
         return _DEVICE_SCOPE * glc | _NON_TEMPORAL * slc
+    if loads and "gfx10" in current().target.features:
+        return 0b101 * glc | slc << 1  # with dlc, to pass its second cache too
     # gfx942 and gfx950 spell the device's scope sc1.
     return glc << (4 if "int8 mfma" in current().target.features else 0) | slc << 1

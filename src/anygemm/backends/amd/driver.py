@@ -8,9 +8,10 @@ import struct
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from contextlib import contextmanager, suppress
+from ctypes import c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -28,24 +29,19 @@ from anygemm.operand import Slot
 
 # hipDeviceProp_t as it has stood since ROCm 6: the name, the CU count and the target.
 _PROPERTIES = struct.Struct("<256s132xi768x256s56x")
-_RELAXED_CAPTURE, _NON_BLOCKING = 2, 1
+_EXCHANGE_MODE, _NON_BLOCKING = "hipThreadExchangeStreamCaptureMode", 1
 _PROBE_BYTES = 1 << 13
 
 
 def _load_library() -> ctypes.CDLL:
-    torch = sys.modules.get("torch")
+    """A copy that is loaded already comes first: the caller's streams belong to it."""
+    torch, names = sys.modules.get("torch"), [f"libamdhip64.so{v}" for v in (".7", ".6", "")]
     folders = [Path(torch.__path__[0], "lib")] if torch else []
-    names = [f"libamdhip64.so{version}" for version in ("", ".7", ".6")]
-    rocm = Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib")
-    for place in (
-        *(folder / names[0] for folder in folders),
-        *names,
-        *(rocm / name for name in names),
-    ):
-        try:
-            return ctypes.CDLL(str(place))
-        except OSError:
-            continue
+    folders += [Path(), Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib")]
+    places = [str(folder / name) for folder in folders for name in names]
+    for mode, place in product((os.RTLD_NOLOAD, os.RTLD_LOCAL), places):
+        with suppress(OSError):
+            return ctypes.CDLL(place, mode)
     raise RuntimeError(
         "device 'hip' needs ROCm 6 or newer (libamdhip64.so); install it, or set ROCM_PATH"
     )
@@ -101,7 +97,7 @@ class HipDriver(Driver):
             return int(self._hip.result("hipMalloc", c_void_p, c_size_t(size)).value)
 
     def free(self, pointer: int) -> None:
-        with self._current():
+        with self._current(), self._hip.beside_any_capture(_EXCHANGE_MODE):
             self._hip.call("hipFree", c_void_p(pointer))
 
     def upload(self, pointer: int, host: int, size: int, stream: int) -> None:
@@ -168,21 +164,10 @@ class HipDriver(Driver):
     def _load_checked(self, recipe: Recipe) -> Function:
         kernel = recipe.trace()
         settings = (op.detail.settings for op in kernel.walk() if op.name == "instruction")
-        with self._beside_any_capture():
+        with self._hip.beside_any_capture(_EXCHANGE_MODE), self._loading:
             for mma in {x[0] for x in settings if x and isinstance(x[0], Matrix)}:
                 self._check(mma)
             return self._load(kernel)
-
-    @contextmanager
-    def _beside_any_capture(self) -> Iterator[None]:
-        """A first call may come while its stream is being captured into a graph."""
-        mode = c_int(_RELAXED_CAPTURE)
-        self._hip.call("hipThreadExchangeStreamCaptureMode", byref(mode))
-        try:
-            with self._loading:
-                yield
-        finally:
-            self._hip.call("hipThreadExchangeStreamCaptureMode", byref(mode))
 
     def _probe(self, mma: Matrix) -> None:
         probe, memory = Probe.of(mma), self._probe_memory(len(NAMES) * _PROBE_BYTES)

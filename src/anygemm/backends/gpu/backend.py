@@ -13,13 +13,15 @@ from anygemm.backends.gpu.tiled import tiled
 from anygemm.backends.gpu.tiling import Tiling, careful_tiling, operand_type, tilings
 from anygemm.backends.plan import Backend, Launcher, Plan, Recipe, Step
 from anygemm.formats import Format
-from anygemm.lang import Kernel, argument, block, ceil_div, i64, thread, when
+from anygemm.lang import Kernel, argument, block, ceil_div, i64, loop, thread
 from anygemm.layout import PANEL, Layout
 from anygemm.operand import Arguments, Dense
 from anygemm.parts.product import count_tiles, tile_arguments
 from anygemm.problem import Problem
 
 EACH_THREADS = 256
+EACH_BLOCKS = 24
+"""For a core, at most; each then takes several indices."""
 SHORTEST_PIECE = 256
 """Of K, when it is split to give idle cores work."""
 LONGEST_STEP = 1 << 22
@@ -53,7 +55,8 @@ class GpuBackend(Backend):
         self, count: int, work: Callable[..., None], settings: tuple[Any, ...], arguments: Arguments
     ) -> Step:
         recipe = Recipe(_each, (self.gpu, work, settings))
-        return Step(recipe, ceil_div(count, EACH_THREADS), arguments | {"count": count})
+        blocks = min(ceil_div(count, EACH_THREADS), EACH_BLOCKS * self.gpu.cores)
+        return Step(recipe, blocks, arguments | {"count": count, "threads": blocks * EACH_THREADS})
 
     def launcher(self, step: Step) -> Launcher:
         return self.driver.launcher(step)
@@ -112,7 +115,7 @@ class GpuBackend(Backend):
 def _each(gpu: Gpu, work: Callable[..., None], settings: tuple[Any, ...]) -> Kernel:
     with Kernel(work.__name__, gpu.target, EACH_THREADS) as kernel:
         gpu.begin()
-        index = block().to(i64) * EACH_THREADS + thread()
-        with when(index < argument("count", i64)):
+        first = block().to(i64) * EACH_THREADS + thread()
+        with loop(first, argument("count", i64), argument("threads", i64)) as index:
             work(index, *settings)
     return kernel

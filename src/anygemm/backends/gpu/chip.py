@@ -53,12 +53,13 @@ class Gpu(ABC):
     def begin(self) -> None:  # noqa: B027
         """What a kernel must do before it touches global memory."""
 
-    def copy_async(self, target: Pointer, source: Pointer, exists: Value) -> None:
-        """16 bytes to shared memory, or zeros. Only if `copies_async`."""
+    def copy_async(self, target: Pointer, source: Pointer, size: int, exists: Value) -> None:
+        """4, 8 or 16 bytes to shared memory, or zeros. Only if `copies_async`."""
         raise NotImplementedError
 
-    def wait_for_copies(self) -> None:  # noqa: B027
-        """This thread's."""
+    def wait_for_copies(self, pending: int) -> None:
+        """Ends a group of this thread's, and waits for all groups but the last `pending`."""
+        raise NotImplementedError
 
     def rebased(self, place: Pointer) -> Pointer:
         """The best way to reach what lies a little after a place that a block agrees on."""

@@ -17,9 +17,9 @@ Deposit = Callable[[], None]
 
 
 def fetch(
-    gpu: Gpu, tiling: Tiling, factor: Factor, row: Value, k: Value, into: SharedTile
+    gpu: Gpu, tiling: Tiling, factor: Factor, row: Value, k: Value, into: SharedTile, copies: bool
 ) -> list[Deposit]:
-    """Starts this thread's loads. The functions that it gives complete them."""
+    """Starts this thread's loads, or if it `copies`, its copies. What it gives ends the loads."""
     if isinstance(factor, PackedFactor):
         codes = (
             factor.matrix.rebased(gpu.rebased, *factor.stored(row, k))
@@ -33,20 +33,18 @@ def fetch(
         factor = replace(factor, matrix=factor.matrix.rebased(gpu.rebased, row, k))
     matrix, type = factor.matrix, into.start.type
     length = min(16 // matrix.start.type.size, 32 // type.size, into.shape[into.axis])
+    length = 1 if copies and not matrix.kind.aligned else length
     vectors = [
         (*_place(into, length, piece), exists)
         for piece, exists in _pieces(math.prod(into.shape) // length)
     ]
-    is_plain = (
-        factor.__class__ is DenseFactor and matrix.kind.aligned and matrix.kind.dtype == type.dtype
-    )
-    if not (is_plain and gpu.copies_async and tiling.buffers > 1):
+    if not copies:
         return [_fetch_vector(factor, row, k, into, length, *vector) for vector in vectors]
     for i, j, exists in vectors:
         with when(exists):
             inside = (row + i < matrix.shape[0]) & (k + j < matrix.shape[1])
-            gpu.copy_async(into.at(i, j), matrix.at(row + i, k + j), inside)
-    return [gpu.wait_for_copies]
+            gpu.copy_async(into.at(i, j), matrix.at(row + i, k + j), length * type.size, inside)
+    return []
 
 
 def _pieces(count: int) -> Iterator[tuple[Value, Value]]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import ctypes
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from anygemm.backends.plan import Given, Signature
@@ -13,7 +14,7 @@ from anygemm.operand import Arguments
 
 NO_TIMING = 2
 """The flag for an event that only orders work."""
-_OUT_OF_MEMORY = 2
+_OUT_OF_MEMORY = _RELAXED_CAPTURE = 2
 
 
 class Runtime(NamedTuple):
@@ -29,6 +30,16 @@ class Runtime(NamedTuple):
 
     def call(self, name: str, *arguments: Any) -> None:
         self.check(getattr(self.library, name)(*arguments), name)
+
+    @contextmanager
+    def beside_any_capture(self, exchange_mode: str) -> Iterator[None]:
+        """For what may come at any time, even while a stream is being captured into a graph."""
+        mode = ctypes.c_int(_RELAXED_CAPTURE)
+        self.call(exchange_mode, ctypes.byref(mode))
+        try:
+            yield
+        finally:
+            self.call(exchange_mode, ctypes.byref(mode))
 
     def result(self, name: str, type: Any, *arguments: Any) -> Any:
         """Of a function that fills in its first argument."""

@@ -7,6 +7,7 @@ from functools import cache
 
 from anygemm.formats import MAX_EXTENT
 from anygemm.lang import COLUMNS, ROWS, Index, LaneLayout, Value, constant, f32, lane, vector
+from anygemm.layout import PANEL
 from anygemm.operand import PackedKind
 from anygemm.parts.decoding import constant_run
 from anygemm.parts.factors import Factor, PackedFactor
@@ -39,9 +40,22 @@ def slot_scales(
     sharing = format.block_length if factor.transposed else format.block_rows
     if sharing == MAX_EXTENT or (is_aligned and sharing % layout.shape[axis] == 0):
         return factor.scale(first, k)
-    mine = first + layout.origin(lane())[axis]
-    scale = cache(lambda offset: factor.scale(mine + offset, k))
-    return vector([scale(layout.offset(slot)[axis]) for slot in range(layout.slot_count)])
+    mine, offsets = (
+        layout.origin(lane())[axis],
+        [layout.offset(slot)[axis] for slot in range(layout.slot_count)],
+    )
+    last = layout.origin(layout.lane_count - 1)[axis] + max(offset % PANEL for offset in offsets)
+    by_panels = (
+        is_aligned and sharing == 1 and not factor.transposed and last < PANEL <= layout.shape[axis]
+    )
+
+    @cache
+    def scale(offset: int) -> Value:
+        if by_panels:
+            return factor.scale_in_panel(first + offset // PANEL * PANEL, mine + offset % PANEL, k)
+        return factor.scale(first + mine + offset, k)
+
+    return vector([scale(offset) for offset in offsets])
 
 
 def of_both(tile: Tile, layout: LaneLayout, row: Index, column: Index, k: Index) -> Value:

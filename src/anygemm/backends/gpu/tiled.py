@@ -104,18 +104,24 @@ def _multiply_tile(gpu: Gpu, tile: Tile, tiling: Tiling) -> None:
             SharedTile.allocate(tiling.type, (side, depth), factor.axis, tiling.buffers)
             for side, factor in zip(tiling.shape, (tile.a, tile.b), strict=True)
         )
-        stop = where(tile.k_stop > tile.k_start, tile.k_stop + depth, 0)
+        ahead = max(tiling.buffers - 1, 1)
+        stop = where(tile.k_stop > tile.k_start, tile.k_stop + ahead * depth, 0)
         with loop(tile.k_start, stop, depth) as k:
             turn = k // depth % tiling.buffers
-            fetched = fetch(gpu, tiling, tile.a, tile.row, k, a.copy(turn))
-            fetched += fetch(gpu, tiling, tile.b, tile.column, k, b.copy(turn))
-            with when((k > tile.k_start) & mine.works):
-                left, right = (x.copy(tiling.buffers - 1 - turn) for x in (a, b))
-                _multiply(gpu, mma, tile, tiling, mine, sums, left, right, k - depth)
+            fetched = fetch(gpu, tiling, tile.a, tile.row, k, a.copy(turn), tiling.copies[0])
+            fetched += fetch(gpu, tiling, tile.b, tile.column, k, b.copy(turn), tiling.copies[1])
+            with when((k >= tile.k_start + ahead * depth) & mine.works):
+                left, right = (x.copy((turn + 1) % tiling.buffers) for x in (a, b))
+                _multiply(gpu, mma, tile, tiling, mine, sums, left, right, k - ahead * depth)
             if tiling.buffers == 1:
                 barrier()
             for deposit in fetched:
                 deposit()
+            if any(tiling.copies):
+                gpu.wait_for_copies(ahead - 1)
+            barrier()
+        if ahead > 1:  # the sums are about to be laid over the last copies
+            gpu.wait_for_copies(0)
             barrier()
 
     output = tile.output()

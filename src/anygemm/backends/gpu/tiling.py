@@ -46,6 +46,8 @@ class Tiling(NamedTuple):
     lane_side: int = 0
     """If not 0, there is no matrix instruction, and each lane multiplies squares this large."""
     scale_every: int = 0
+    copies: tuple[bool, bool] = (False, False)
+    """Whether A, and B, reach shared memory by asynchronous copies."""
     rebases: bool = False
     """See `Gpu.rebased`."""
 
@@ -96,9 +98,15 @@ def tilings(gpu: Gpu, kind: ProblemKind) -> Iterator[Tiling]:
             for side, x in zip(shape, operands, strict=True)
         )
         unroll = scale_every or (plain_depth if mma or type == f32 else 4)
-        buffers = min(gpu.shared_limit // size, 2)
+        a, b = (gpu.copies_async and not kind.is_complex and _is_held_as(x, type) for x in operands)
+        buffers = min(
+            gpu.shared_limit // size, 4 if a and b and 8 * size <= gpu.shared_limit else 2
+        )
+        copies = a and buffers > 1, b and buffers > 1
         if buffers:
-            yield Tiling(type, shape, waves, depth, unroll, buffers, 0 if mma else 4, scale_every)
+            yield Tiling(
+                type, shape, waves, depth, unroll, buffers, 0 if mma else 4, scale_every, copies
+            )
 
 
 def careful_tiling(gpu: Gpu, kind: ProblemKind) -> Tiling:
@@ -117,6 +125,14 @@ def _is_lean(kind: Kind) -> bool:
     if isinstance(kind, PackedKind):
         return kind.layout.format.block_length % 16 == 0
     return kind.aligned or kind.dtype.itemsize == 4
+
+
+def _is_held_as(kind: Kind, type: Type) -> bool:
+    return (
+        isinstance(kind, DenseKind)
+        and kind.dtype == type.dtype
+        and (kind.aligned or type.size >= 4)
+    )
 
 
 def _axis(kind: Kind) -> int:

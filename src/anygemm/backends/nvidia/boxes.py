@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from itertools import product
 
 from anygemm.arrays import VECTOR_BYTES
 from anygemm.backends.nvidia import hopper
@@ -39,15 +40,14 @@ def batch_places(name: str, batch: Sequence[Value]) -> list[Value]:
     return [digit * argument(f"{name}_steps{i}", i32) for i, digit in enumerate(batch)][::-1]
 
 
-class DenseBoxes(NamedTuple):
+@dataclass(frozen=True)
+class DenseBoxes:
     """One stage of a dense operand: `rows` by `lines` swizzled lines' worth of K."""
 
     name: str
     kind: DenseKind
     rows: int
     lines: int
-    sharers: int = 1
-    """Blocks that each fetch a part for all."""
 
     @property
     def along_k(self) -> bool:
@@ -55,7 +55,7 @@ class DenseBoxes(NamedTuple):
 
     @property
     def box_rows(self) -> int:
-        return self.rows // self.sharers if self.along_k else SPAN
+        return self.rows if self.along_k else SPAN
 
     @property
     def size(self) -> int:
@@ -72,33 +72,23 @@ class DenseBoxes(NamedTuple):
     def prefetch_maps(self) -> None:
         hopper.prefetch_map(hopper.tensor_map(f"{self.name}_map"))
 
-    def load(
-        self,
-        stage: Pointer,
-        row: Value,
-        k: Value,
-        batch: list[Value],
-        done: Pointer,
-        rank: Index = 0,
-    ) -> None:
+    def load(self, stage: Pointer, row: Value, k: Value, batch: list[Value], done: Pointer) -> None:
         name, line_length = f"{self.name}_map", SWIZZLE_BYTES // self.kind.dtype.itemsize
-        for line in range(self.lines):
-            for first in range(0, self.rows, self.box_rows * self.sharers):
-                i = first + rank * self.box_rows
-                at = [k + line * line_length, row + i][:: 1 if self.along_k else -1]
-                target = stage.advance((line * self.rows + i) * SWIZZLE_BYTES)
-                places = at + batch_places(name, batch)
-                hopper.load_box(target, hopper.tensor_map(name), places, done, self.sharers > 1)
+        for line, i in product(range(self.lines), range(0, self.rows, self.box_rows)):
+            at = [k + line * line_length, row + i][:: 1 if self.along_k else -1]
+            target = stage.advance((line * self.rows + i) * SWIZZLE_BYTES)
+            hopper.load_box(target, hopper.tensor_map(name), at + batch_places(name, batch), done)
 
     def operands(self, stage: Pointer, row: Index) -> list[SharedOperand]:
         """For each 32 bytes of K."""
-        first = SharedOperand.at(stage.advance(row * SWIZZLE_BYTES), self.along_k)
+        first = SharedOperand.swizzled(stage.advance(row * SWIZZLE_BYTES), self.along_k)
         step = 32 if self.along_k else 16 * SWIZZLE_BYTES
         lines = range(0, self.size, self.rows * SWIZZLE_BYTES)
         return [first.advance(line + i * step) for line in lines for i in range(4)]
 
 
-class PackedBoxes(NamedTuple):
+@dataclass(frozen=True)
+class PackedBoxes:
     """One stage of quantized weights: stored tiles, panel by panel, then their scales."""
 
     name: str
@@ -111,6 +101,11 @@ class PackedBoxes(NamedTuple):
         """Panels and tiles."""
         rows, columns = (self.rows, self.lines * SPAN)[:: -1 if self.kind.transposed else 1]
         return rows // PANEL, columns // SPAN
+
+    @property
+    def box(self) -> tuple[int, int]:
+        """What one copy moves of that."""
+        return self.grid
 
     @property
     def parts(self) -> dict[str, int]:
@@ -134,7 +129,7 @@ class PackedBoxes(NamedTuple):
         found: Arguments = {}
         for (name, size), (offset, panel) in zip(self.parts.items(), starts, strict=False):
             extents = size // 8, ceil_div(columns, SPAN), ceil_div(rows, PANEL)
-            box = size // 8, *self.grid[::-1]
+            box = size // 8, *self.box[::-1]
             found |= _map(
                 name, x, x.offset + offset, 8, extents, (size, panel), box, swizzled=False
             )
@@ -157,6 +152,38 @@ class PackedBoxes(NamedTuple):
         return stage.advance(number * layout.tile_bytes), scales.advance(
             number * streamed_scale_bytes(layout)
         )
+
+
+class CoreBoxes(PackedBoxes):
+    """FP8 codes as `wgmma`'s B operand: a tile is already made of the matrices that it reads.
+
+    Each tile along K is a copy of its own, so that all rows are evenly spaced.
+    """
+
+    @property
+    def box(self) -> tuple[int, int]:
+        return self.grid[0], 1
+
+    def load(self, stage: Pointer, row: Value, k: Value, batch: list[Value], done: Pointer) -> None:
+        (name,) = self.parts
+        for tile in range(self.lines):
+            places: list[Index] = [0, k // SPAN + tile, row // PANEL, *batch_places(name, batch)]
+            hopper.load_box(
+                stage.advance(tile * self.rows * SPAN), hopper.tensor_map(name), places, done
+            )
+
+    def operands(self, stage: Pointer, row: int) -> list[SharedOperand]:
+        """For each 32 of K."""
+        matrix = 8 * 16
+        first = SharedOperand.plain(stage.advance(row * SPAN), matrix, 8 * SPAN)
+        return [
+            first.advance(t * self.rows * SPAN + at)
+            for t in range(self.lines)
+            for at in (0, 2 * matrix)
+        ]
+
+
+Boxes = DenseBoxes | PackedBoxes
 
 
 def _map(

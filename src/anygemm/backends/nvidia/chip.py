@@ -66,12 +66,12 @@ class Nvidia(Gpu):
         ptx.let_next_kernel_start()
         ptx.wait_for_earlier_kernels()
 
-    def copy_async(self, target: Pointer, source: Pointer, exists: Value) -> None:
-        ptx.copy_async(target, source, where(exists, 16, 0))
+    def copy_async(self, target: Pointer, source: Pointer, size: int, exists: Value) -> None:
+        ptx.copy_async(target, source, where(exists, size, 0), keep=size < 16, size=size)
 
-    def wait_for_copies(self) -> None:
+    def wait_for_copies(self, pending: int) -> None:
         ptx.commit_copies()
-        ptx.wait_for_copies(0)
+        ptx.wait_for_copies(pending)
 
     def load_fragment(self, tile: SharedTile, layout: LaneLayout, row: Index, k: Index) -> Value:
         type, turned = tile.start.type, tile.axis == ROWS

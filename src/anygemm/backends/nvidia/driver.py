@@ -122,8 +122,7 @@ class CudaDriver(Driver):
             return int(self._cuda.result("cuMemAlloc_v2", c_uint64, c_size_t(size)).value)
 
     def free(self, pointer: int) -> None:
-        with self._current():
-            self._cuda.call("cuCtxSynchronize")
+        with self._current(), self._cuda.beside_any_capture("cuThreadExchangeStreamCaptureMode"):
             self._cuda.call("cuMemFree_v2", c_uint64(pointer))
 
     def upload(self, pointer: int, host: int, size: int, stream: int) -> None:

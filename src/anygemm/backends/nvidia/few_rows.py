@@ -207,7 +207,7 @@ def _multiply(
             held = panel * shape.tiles + t
             codes = stage.codes.advance(held * layout.tile_bytes)
             scales = stage.scales.advance(held * streamed_scale_bytes(layout))
-            weights = WeightTile(tile.b, codes, scales, n, k)
+            weights = WeightTile.from_shared(tile.b, codes, scales, n, k)
             for first in range(0, SPAN // STEP, steps_per_scale):
                 partials = (
                     [Variable(0, total.type) for total in sums[panel]] if interval else sums[panel]

@@ -22,7 +22,6 @@ from anygemm.lang import (
     i32,
     shared,
     shared_address,
-    u16,
     u32,
     u64,
 )
@@ -58,14 +57,9 @@ class Barriers:
         text = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
         ptx("mbarrier.expect", text, [], [shared_address, i32]).issue(self.start + which, bytes)
 
-    def arrive(self, which: Index, rank: Value | None = None) -> None:
-        """On this block's, or on that of another block in the cluster."""
-        if rank is None:
-            text = "mbarrier.arrive.shared::cta.b64 _, [%0];"
-            ptx("mbarrier.arrive", text, [], [shared_address]).issue(self.start + which)
-            return
-        text = _remote("mbarrier.arrive.shared::cluster.b64 _, [there];", "%0, %1")
-        ptx("mbarrier.arrive", text, [], [shared_address, i32]).issue(self.start + which, rank)
+    def arrive(self, which: Index) -> None:
+        text = "mbarrier.arrive.shared::cta.b64 _, [%0];"
+        ptx("mbarrier.arrive", text, [], [shared_address]).issue(self.start + which)
 
     def wait(self, which: Index, phase: Index) -> None:
         """Until the phase of that parity is over."""
@@ -96,12 +90,9 @@ def cluster_barrier() -> None:
 
 def load_from_block(place: Pointer, rank: Index) -> Value:
     """16 bytes from the same place in the shared memory of a block of this cluster."""
-    text = _remote(f"ld.shared::cluster.v4.{PTX_TYPES[place.type]} {{%0}}, [there];", "%1, %2")
+    load = f"ld.shared::cluster.v4.{PTX_TYPES[place.type]} {{%0}}, [there];"
+    text = f"{{ .reg .b32 there; mapa.shared::cluster.u32 there, %1, %2; {load} }}"
     return ptx("ld.shared::cluster", text, [place.type.x(4)], [shared_address, i32])(place, rank)
-
-
-def _remote(text: str, address_and_rank: str) -> str:
-    return f"{{ .reg .b32 there; mapa.shared::cluster.u32 there, {address_and_rank}; {text} }}"
 
 
 # Tensor copies
@@ -128,18 +119,14 @@ def prefetch_map(map: Value) -> None:
     ptx("prefetch", "prefetch.tensormap [%0];", [], [global_address]).issue(map)
 
 
-def load_box(
-    target: Pointer, map: Value, at: Sequence[Index], barrier: Pointer, to_pair: bool = False
-) -> None:
-    """`to_pair` writes to both blocks of a cluster of two, and signals both."""
-    places = ", ".join(f"%{4 + i}" for i in range(len(at)))
+def load_box(target: Pointer, map: Value, at: Sequence[Index], barrier: Pointer) -> None:
+    places = ", ".join(f"%{3 + i}" for i in range(len(at)))
     text = (
-        f"cp.async.bulk.tensor.{len(at)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        f"{'.multicast::cluster' * to_pair} [%0], [%1, {{{places}}}], [%2]{', %3' * to_pair};"
+        f"cp.async.bulk.tensor.{len(at)}d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        f"[%0], [%1, {{{places}}}], [%2];"
     )
-    operands = [shared_address, global_address, shared_address, u16, *[i32] * len(at)]
-    copy = ptx("tensor.load", text, [], operands, settings=(to_pair,))
-    copy.issue(target, map, barrier, 0b11, *at)
+    operands = [shared_address, global_address, shared_address, *[i32] * len(at)]
+    ptx("tensor.load", text, [], operands).issue(target, map, barrier, *at)
 
 
 def store_box(source: Pointer, map: Value, at: Sequence[Index]) -> None:
@@ -157,31 +144,41 @@ def wait_until_boxes_are_read() -> None:
     ptx("tensor.wait", "cp.async.bulk.wait_group.read 0;").issue()
 
 
-def store_matrices_transposed(row: Pointer, words: Value) -> None:
+def store_matrices(row: Pointer, words: Value, transposed: bool) -> None:
     """The inverse of `load_matrices`, for four."""
-    text = "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1};"
-    ptx("stmatrix", text, [], [shared_address, u32.x(4)]).issue(row, words)
+    text = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 [%0], {{%1}};"
+    ptx("stmatrix", text, [], [shared_address, u32.x(4)], settings=(transposed,)).issue(row, words)
 
 
 # Warpgroup products
 
 
 class SharedOperand(NamedTuple):
-    """A swizzled tile, as `wgmma` finds it."""
+    """A tile in shared memory, as `wgmma` finds it."""
 
     descriptor: Value
-    along_k: bool
+    along_k: bool = True
 
     @classmethod
-    def at(cls, place: Pointer, along_k: bool) -> SharedOperand:
+    def swizzled(cls, place: Pointer, along_k: bool) -> SharedOperand:
         # Groups of 8 lines are 1024 bytes apart. If lines run along the rows, 64 of them
         # make a box, and the next 64 rows are in the next box.
-        leading, stride, swizzle = 16 if along_k else 64 * SWIZZLE_BYTES, 8 * SWIZZLE_BYTES, 1
-        fields = leading >> 4 << 16 | stride >> 4 << 32 | swizzle << 62
-        return cls(((place.address.view(u32) & 0x3FFFF) >> 4).to(u64) | fields, along_k)
+        leading = 16 if along_k else 64 * SWIZZLE_BYTES
+        return cls(_descriptor(place, leading, 8 * SWIZZLE_BYTES) | 1 << 62, along_k)
+
+    @classmethod
+    def plain(cls, place: Pointer, along_k: int, along_rows: int) -> SharedOperand:
+        """Made of matrices of 8 rows by 16 bytes, which are this far apart."""
+        return cls(_descriptor(place, along_k, along_rows))
 
     def advance(self, bytes: int) -> SharedOperand:
         return self._replace(descriptor=self.descriptor + (bytes >> 4))
+
+
+def _descriptor(place: Pointer, leading: int, stride: int) -> Value:
+    return ((place.address.view(u32) & 0x3FFFF) >> 4).to(u64) | (
+        leading >> 4 << 16 | stride >> 4 << 32
+    )
 
 
 def wide_sums(columns: int) -> LaneLayout:
@@ -196,7 +193,7 @@ def wgmma(
     columns, in_shared = 2 * sums.type.length, isinstance(a, SharedOperand)
     first = a.descriptor if isinstance(a, SharedOperand) else a
     turned = [not x.along_k for x in (a, b) if isinstance(x, SharedOperand)]
-    options = [int(adds)] + [1, 1] * type.is_float + [int(t) for t in turned if type.size == 2]
+    options = [int(adds)] + [1, 1] * sums.type.is_float + [int(t) for t in turned if type.size == 2]
     types = ".".join(PTX_TYPES[t] for t in (sums.type.element, type, type))
     text = (
         f"wgmma.mma_async.sync.aligned.m64n{columns}k{32 // type.size}.{types} "

@@ -23,13 +23,15 @@ from anygemm.lang import (
     i8,
     i32,
     shared_address,
+    u8,
     u32,
 )
-from anygemm.lang.instructions import Assembly, Instruction
+from anygemm.lang.instructions import Assembly, Instruction, Intrinsic
 
 __instructions__ = True
 
-PTX_TYPES = {bf16: "bf16", f16: "f16", f32: "f32", f64: "f64", i8: "s8", i32: "s32"}
+PTX_TYPES = {bf16: "bf16", f16: "f16", f32: "f32", f64: "f64", i8: "s8", i32: "s32", u8: "e4m3"}
+"""Unsigned bytes only ever hold E4M3 here."""
 
 _QUADS = (Digit(4, columns=2), Digit(8, rows=1))
 SUMS = LaneLayout(_QUADS, (Digit(2, columns=1), Digit(2, rows=8)))
@@ -89,12 +91,21 @@ def transpose_matrix(pair: Value) -> Value:
     return ptx("movmatrix", text, [pair.type], [pair.type])(pair)
 
 
-def copy_async(target: Pointer, source: Pointer, valid_bytes: Index, keep: bool = False) -> None:
-    """16 bytes; those past `valid_bytes` are zeros, and are not read. `keep` caches them in L1."""
-    text = f"cp.async.{'ca' if keep else 'cg'}.shared.global [%0], [%1], 16, %2;"
-    ptx("cp.async", text, [], [shared_address, global_address, i32]).issue(
-        target, source, valid_bytes
+def permute_bytes(low: Value, high: Value, picks: Sequence[int]) -> Value:
+    """Four of the eight bytes of two words."""
+    selector = sum(pick << 4 * i for i, pick in enumerate(picks))
+    return Instruction("prmt", (u32,), (u32,) * 3, Intrinsic("llvm.nvvm.prmt"), "sm_80")(
+        low, high, selector
     )
+
+
+def copy_async(
+    target: Pointer, source: Pointer, valid_bytes: Index, keep: bool = False, size: int = 16
+) -> None:
+    """Bytes past `valid_bytes` are zeros, and are not read. `keep` caches them in L1."""
+    text = f"cp.async.{'ca' if keep else 'cg'}.shared.global [%0], [%1], {size}, %2;"
+    copy = ptx("cp.async", text, [], [shared_address, global_address, i32], settings=(size,))
+    copy.issue(target, source, valid_bytes)
 
 
 def commit_copies() -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import reduce
+from itertools import product
 from operator import add
 
 from anygemm.backends.gpu.finish import Team, finish
@@ -33,9 +34,6 @@ from anygemm.parts.output import Output
 SLAB = 64
 BAND = 32
 Origin = tuple[Value, Value]
-
-_STORED_LINES = LaneLayout((Digit(8, rows=1), Digit(2, columns=8), Digit(2, rows=8)), ())
-"""Where each lane's line of four transposed matrices goes, in D's rows and columns."""
 
 
 def shared_bytes(
@@ -89,14 +87,15 @@ def sum_over_cluster(
 def by_tensor_copies(
     output: Output, sums: list[Value], origin: Origin, groups: int, band: int, batch: list[Value]
 ) -> None:
-    """For a 16-bit, row-major D, and a C that is one row. The copies overlap the next tile."""
-    group, box = wave() // 4, band * SWIZZLE_BYTES
-    boxes = shared(u8, groups * len(sums) * box, align=1024).advance(group * len(sums) * box)
+    """For a 16-bit D, and a C that is one row. The copies overlap the next tile."""
+    group, size, by_rows = wave() // 4, band * SWIZZLE_BYTES, output.axis == COLUMNS
+    memory = shared(u8, groups * len(sums) * size, align=1024).advance(group * len(sums) * size)
     lefts = [origin[1] + (group * len(sums) + slab) * SLAB for slab in range(len(sums))]
     addends = [_bias(output, left + wave() % 4 * 16 + lane() // 4) for left in lefts]
-    line, column = _STORED_LINES.origin(lane())
-    swizzled = ((wave() % 4 * 16 + column) // 8 ^ line % 8) * 16
-    mine, leads = boxes.advance(line * SWIZZLE_BYTES + swizzled), thread() % WARPGROUP == 0
+    leads = thread() % WARPGROUP == 0
+    lines = Digit(8, rows=1) if by_rows else Digit(8, columns=1)
+    i, j = LaneLayout((lines, Digit(2, columns=8), Digit(2, rows=8)), ()).origin(lane())
+    j += wave() % 4 * 16
 
     for top in range(0, 2 * len(sums[0]), band):
         with when(leads):
@@ -106,14 +105,26 @@ def by_tensor_copies(
             for row in range(0, band, 16):
                 first = (top + row) // 2
                 bits = output.finished(values[first : first + 8], addend)
-                place = mine.advance(slab * box + row * SWIZZLE_BYTES)
-                hopper.store_matrices_transposed(place, bits.view(u32))
+                if by_rows:
+                    at = _swizzled(i, j) + row * SWIZZLE_BYTES
+                else:
+                    at = _swizzled(j, i + row % SLAB) + row // SLAB * SLAB * SWIZZLE_BYTES
+                hopper.store_matrices(memory.advance(slab * size + at), bits.view(u32), by_rows)
         hopper.publish_to_copies()
         hopper.team_barrier(1 + group, WARPGROUP)
         with when(leads):
-            for slab, left in enumerate(lefts):
-                places = [left, origin[0] + top, *batch_places("d_map", batch)]
-                hopper.store_box(boxes.advance(slab * box), hopper.tensor_map("d_map"), places)
+            for (slab, left), row in product(
+                enumerate(lefts), range(0, band, band if by_rows else SLAB)
+            ):
+                corner = [left, origin[0] + top + row][:: 1 if by_rows else -1]
+                source = memory.advance(slab * size + row * SWIZZLE_BYTES)
+                hopper.store_box(
+                    source, hopper.tensor_map("d_map"), corner + batch_places("d_map", batch)
+                )
+
+
+def _swizzled(line: Value, element: Value) -> Value:
+    return line * SWIZZLE_BYTES + (element // 8 ^ line % 8) * 16
 
 
 def _bias(output: Output, column: Value) -> Value | None:

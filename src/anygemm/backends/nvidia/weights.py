@@ -9,8 +9,8 @@ from __future__ import annotations
 from functools import reduce
 from operator import or_
 
-from anygemm.backends.nvidia.instructions import load_matrices, transpose_matrix
-from anygemm.formats import NumberType, e8m0
+from anygemm.backends.nvidia.instructions import load_matrices, permute_bytes, transpose_matrix
+from anygemm.formats import NumberType, e4m3, e8m0
 from anygemm.lang import (
     Index,
     Pointer,
@@ -65,20 +65,41 @@ class WeightTile:
     """At a stored row and column."""
 
     def __init__(
-        self, factor: PackedFactor, codes: Pointer, scales: Pointer, row: Index, column: Index
+        self, factor: PackedFactor, words: list[Value], scales: Pointer, row: Index, column: Index
     ) -> None:
         assert factor.decoding is not None
-        self._factor, self._decoding = factor, factor.decoding
+        self._factor, self._decoding, self._words = factor, factor.decoding, words
         self._layout = layout = factor.matrix.layout
-        self._element, self._type = layout.format.element, factor.decoding.type
+        # E4M3 is made from bfloat16 pairs that have its fields where its bias puts them.
+        is_fp8 = factor.decoding.type == u8
+        self._element, self._type = layout.format.element, bf16 if is_fp8 else factor.decoding.type
+        self._shift = factor.shift + (bf16.bias - e4m3.bias) * is_fp8
         self._error = placing_error(self._element, self._type)
         self._row, self._column = row + lane() // 4, column
-        self._words = _load_words(codes, 2 * layout.words)
         self._scale_bytes = None
         if streamed_scale_bytes(layout):
             count = 2 * layout.blocks_per_tile
             self._scale_bytes = (scales.cast(u8) + lane() // 4 * count).load(count)
         self._factors = [self._folded_scales(half) for half in range(2) if self._decoding.folds]
+
+    @classmethod
+    def from_shared(
+        cls, factor: PackedFactor, codes: Pointer, scales: Pointer, row: Index, column: Index
+    ) -> WeightTile:
+        words: list[Value] = []
+        for first in range(0, count := 2 * factor.matrix.layout.words, 4):
+            some = min(count - first, 4)
+            words.extend(load_matrices(codes.advance(first * 128 + lane() % (8 * some) * 16), some))
+        return cls(factor, words, scales, row, column)
+
+    @classmethod
+    def from_global(cls, factor: PackedFactor, row: Index, column: Index) -> WeightTile:
+        matrix = factor.matrix
+        strands = (
+            matrix.load_words(row + lane() // 4 + half, column, lane() % 4) for half in (0, 8)
+        )
+        scales = matrix.scale_pointer(row, column // matrix.format.block_length)
+        return cls(factor, [word for strand in strands for word in strand], scales, row, column)
 
     def fragment(self, step: int) -> Value:
         """Columns 16 * step and up."""
@@ -88,6 +109,22 @@ class WeightTile:
         """The same 16 x 16 values, with those columns as its rows."""
         pairs = (self._pair(half, 2 * step + p) for half in range(2) for p in range(2))
         return vector([transpose_matrix(pair) for pair in pairs])
+
+    def e4m3_words(self) -> list[Value]:
+        """This lane's, as an FP8 tile would hold them."""
+        if not self._decoding.folds:
+            return self._words
+        pairs = [self._pair(half, pair).view(u32) for half in range(2) for pair in range(8)]
+        # Raises the fields by four bits, up to the sign, so that each top byte is a code.
+        raised = [pair + (pair & 0x7FFF7FFF) * 15 for pair in pairs]
+        return [
+            permute_bytes(raised[i], raised[i + 1], (5, 1, 7, 3)) for i in range(0, len(raised), 2)
+        ]
+
+    def e4m3_fragments(self) -> Value:
+        """Two, of 32 columns each."""
+        words = self.e4m3_words()
+        return vector([words[4 * half + word] for word in range(4) for half in range(2)])
 
     def row_scales(self, step: int) -> Value:
         """For each slot of a 16 x 8 fragment of sums, in float32."""
@@ -128,7 +165,7 @@ class WeightTile:
     def _folded_scales(self, half: int) -> list[Value]:
         """Each scale of a row, times the correction, over 2**shift."""
         scale, type, count = self._layout.format.scale, self._type, self._layout.blocks_per_tile
-        exponent = (self._error or 0) - self._factor.shift
+        exponent = (self._error or 0) - self._shift
         assert isinstance(scale, NumberType)
         in_pairs = type == bf16 or (scale != e8m0 and placing_error(scale, type) is not None)
         if self._scale_bytes is None or count == 1 or not in_pairs:
@@ -142,14 +179,6 @@ class WeightTile:
         places = range(half * count, (half + 1) * count)
         pairs = (_scale_pair(words[i // 4] >> 8 * (i % 2), scale, type, exponent) for i in places)
         return [pair[i % 4 // 2] for i, pair in zip(places, pairs, strict=True)]
-
-
-def _load_words(tile: Pointer, count: int) -> list[Value]:
-    words: list[Value] = []
-    for first in range(0, count, 4):
-        some = min(count - first, 4)
-        words.extend(load_matrices(tile.advance(first * 128 + lane() % (8 * some) * 16), some))
-    return words
 
 
 def _gather(word: Value, moves: Moves) -> Value:

@@ -10,7 +10,8 @@ from anygemm.backends.nvidia.hopper import SWIZZLE_BYTES, TensorMap, wide_sums
 from anygemm.backends.nvidia.instructions import operand_layouts
 from anygemm.backends.sim.machine import Model, Waiting, Wave, accumulate, matrix_of, matrix_product
 from anygemm.backends.sim.memory import IN_FLIGHT, Array, Fault, Places
-from anygemm.backends.sim.values import as_bytes
+from anygemm.backends.sim.values import as_bytes, joined
+from anygemm.lang import u8
 from anygemm.lang.trace import Op
 
 _MAX_BARRIERS = 128
@@ -57,7 +58,9 @@ def _ldmatrix(wave: Wave, op: Op, address: Array) -> Array:
 def _stmatrix(wave: Wave, op: Op, address: Array, words: Array) -> None:
     running, places = _matrix_places(wave, address, 4)
     matrices = as_bytes(wave.spread(words)[running].mT).view(np.uint16).reshape(-1, 4, 8, 8)
-    wave.write_shared(places, as_bytes(matrices.mT).reshape(-1, 32, 16))
+    wave.write_shared(
+        places, as_bytes(matrices.mT if op.detail.settings[0] else matrices).reshape(-1, 32, 16)
+    )
 
 
 def _movmatrix(wave: Wave, op: Op, pair: Array) -> Array:
@@ -65,16 +68,25 @@ def _movmatrix(wave: Wave, op: Op, pair: Array) -> Array:
     return wave.spread(pair).reshape(-1, 8, 8).mT.reshape(*wave.shape, 2)
 
 
+def _prmt(wave: Wave, op: Op, low: Array, high: Array, selector: Array) -> Array:
+    picks = [selector.item() >> 4 * i & 7 for i in range(4)]
+    return as_bytes(as_bytes(joined([low, high])).take(picks, axis=2)).view(np.uint32)
+
+
 def _shared_operand(wave: Wave, descriptor: Array, rows: Array, dtype: Any, turned: bool) -> Array:
     running, size = wave.whole_blocks(), dtype.itemsize
     fields = wave.spread(descriptor)[running, :1].astype(np.int64)
     start, leading, stride = ((fields >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
     row, k = rows[:, None], np.arange(32 // size)
-    if turned:
+    is_swizzled = (fields >> 62).any()
+    if not is_swizzled:
+        offsets = row // 8 * stride + row % 8 * 16 + k * size // 16 * leading + k * size % 16
+    elif turned:
         offsets = row // 64 * leading + row % 64 * size + k // 8 * stride + k % 8 * SWIZZLE_BYTES
     else:
         offsets = row // 8 * stride + row % 8 * SWIZZLE_BYTES + k * size
-    places = wave.blocks.shared.places(running[:, None, None], _swizzled(start + offsets), size)
+    addresses = _swizzled(start + offsets) if is_swizzled else start + offsets
+    places = wave.blocks.shared.places(running[:, None, None], addresses, size)
     wave.state.setdefault("wgmma", [[]])[-1].append(places)
     return np.asarray(wave.read_shared(places, IN_FLIGHT).view(dtype)[..., 0])
 
@@ -82,11 +94,12 @@ def _shared_operand(wave: Wave, descriptor: Array, rows: Array, dtype: Any, turn
 def _wgmma(wave: Wave, op: Op, sums: Array, a: Array, b: Array) -> Array:
     type, adds, *turned = op.detail.settings
     running, columns = wave.whole_blocks(), 2 * sums.shape[2]
-    right = _shared_operand(wave, b, np.arange(columns), type.dtype, turned[-1])
+    dtype = np.dtype("float8_e4m3fn") if type == u8 else type.dtype
+    right = _shared_operand(wave, b, np.arange(columns), dtype, turned[-1])
     if len(turned) == 2:
-        left = _shared_operand(wave, a, wave.number % 4 * 16 + np.arange(16), type.dtype, turned[0])
+        left = _shared_operand(wave, a, wave.number % 4 * 16 + np.arange(16), dtype, turned[0])
     else:
-        left = matrix_of(wave.spread(a)[running], operand_layouts(type)[0])
+        left = matrix_of(as_bytes(wave.spread(a)[running]).view(dtype), operand_layouts(type)[0])
     result = wave.spread(sums).copy()
     before = result[running] if adds else np.zeros_like(result[running])
     result[running] = accumulate(left, right, before, wide_sums(columns))
@@ -111,12 +124,15 @@ def _wait(name: str, writes: bool) -> Model:
 
 
 def _copy_async(wave: Wave, op: Op, target: Array, source: Array, valid: Array) -> None:
-    blocks, targets, sources, sizes = _of_threads(wave, target, source, valid)
-    if (sources % 16).any():
-        raise Fault("access that is not aligned to 16 bytes")
-    inside, data = np.arange(16) < sizes[:, None], np.zeros((len(blocks), 16), np.uint8)
-    data[inside] = wave.blocks.memory.read((sources[:, None] + np.arange(16))[inside], 1)[:, 0]
-    places = _lines(wave, blocks, targets)
+    (size,), (blocks, targets, sources, sizes) = (
+        op.detail.settings,
+        _of_threads(wave, target, source, valid),
+    )
+    if (sources % size).any() or (targets % size).any():
+        raise Fault(f"access that is not aligned to {size} bytes")
+    inside, data = np.arange(size) < sizes[:, None], np.zeros((len(blocks), size), np.uint8)
+    data[inside] = wave.blocks.memory.read((sources[:, None] + np.arange(size))[inside], 1)[:, 0]
+    places = wave.blocks.shared.places(blocks, targets, size)
     wave.write_shared(places, data, IN_FLIGHT)
     wave.state.setdefault("cp.async", [[]])[-1].append(places)
 
@@ -164,11 +180,9 @@ def _expect(wave: Wave, op: Op, address: Array, bytes: Array) -> None:
     _Barriers.of(wave).signal(wave, blocks, addresses, 1, sizes)
 
 
-def _arrive(wave: Wave, op: Op, address: Array, *rank: Array) -> None:
-    blocks, addresses, *ranks = _of_threads(wave, address, *rank)
-    _Barriers.of(wave).signal(
-        wave, _in_cluster(wave, blocks, *ranks) if ranks else blocks, addresses, 1, 0
-    )
+def _arrive(wave: Wave, op: Op, address: Array) -> None:
+    blocks, addresses = _of_threads(wave, address)
+    _Barriers.of(wave).signal(wave, blocks, addresses, 1, 0)
 
 
 def _await_phase(wave: Wave, op: Op, address: Array, parity: Array) -> Waiting:
@@ -207,17 +221,13 @@ def _box(bound: tuple[TensorMap, int], start: int, corner: list[int]) -> tuple[A
     return _swizzled(places) if map.swizzled else places, addresses, inside
 
 
-def _load_box(
-    wave: Wave, op: Op, target: Array, bound: Any, barrier: Array, _: Array, *at: Array
-) -> None:
+def _load_box(wave: Wave, op: Op, target: Array, bound: Any, barrier: Array, *at: Array) -> None:
     size = bound[0].element_bytes
     for block, start, done, *corner in zip(*_of_threads(wave, target, barrier, *at), strict=True):
         places, addresses, inside = _box(bound, start, corner)
         data = np.zeros((len(places), size), np.uint8)
         data[inside] = wave.blocks.memory.read(addresses[inside], size)
-        blocks = (
-            _in_cluster(wave, block, np.arange(2)) if op.detail.settings[0] else np.array([block])
-        )
+        blocks = np.array([block])
         wave.write_shared(wave.blocks.shared.places(blocks[:, None], places, size), data)
         _Barriers.of(wave).signal(wave, blocks, np.array([done]), 0, -data.size)
 
@@ -241,6 +251,7 @@ MODELS: dict[str, Model] = {
     "ldmatrix": _ldmatrix,
     "stmatrix": _stmatrix,
     "movmatrix": _movmatrix,
+    "prmt": _prmt,
     "cp.async": _copy_async,
     "cp.async.commit_group": _commit("cp.async"),
     "cp.async.wait_group": _wait("cp.async", writes=True),

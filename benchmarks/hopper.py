@@ -1,0 +1,177 @@
+"""Every Hopper figure in docs/performance.md. Needs PyTorch, and Humming for its columns.
+
+Usage: python benchmarks/hopper.py OUT.json [SECTION ...]
+"""
+
+import importlib.util
+import json
+import sys
+import time
+from itertools import product
+from pathlib import Path
+
+import torch
+
+import anygemm as ag
+from anygemm.bench import Result, Rival, Timing, Workload, describe_machine, measure, race
+
+HAS_HUMMING = importlib.util.find_spec("humming") is not None
+if HAS_HUMMING:
+    import humming_peer
+
+SHAPES = ((8192, 8192), (4096, 4096), (28672, 4096), (4096, 14336), (5760, 2880))
+ROWS = (1, 8, 16, 32, 64, 128, 256, 1024, 4096)
+CUBE = (4096, 4096, 4096)
+BF16 = {"dtype": torch.bfloat16, "device": "cuda"}
+
+
+def measured(workloads):
+    peers = [humming_peer.rivals] if HAS_HUMMING else []
+    return (measure(workload, "cuda", more_peers=peers) for workload in workloads)
+
+
+def narrow():
+    every = product(("mxfp4", "nvfp4", "mxfp6", "mxfp8"), SHAPES, ROWS)
+    return measured(Workload(m, n, k, "bfloat16", format) for format, (n, k), m in every)
+
+
+def float16():
+    every = product(("mxfp4", "nvfp4", "mxfp6", "mxfp8"), SHAPES[:2], (1, 16, 128, 4096))
+    return measured(Workload(m, n, k, "float16", format) for format, (n, k), m in every)
+
+
+def odd():
+    """Shapes that no rule was fitted to."""
+    every = product(((6144, 4096), (14336, 4096), (7168, 2048)), (3, 12, 47, 200, 777))
+    return measured(Workload(m, n, k, "bfloat16", "mxfp4") for (n, k), m in every)
+
+
+def both_narrow():
+    pairs = [
+        ("fp8_row", "mxfp4"),
+        ("fp8_row", "mxfp6"),
+        ("mxfp4",) * 2,
+        ("mxfp6",) * 2,
+        ("fp8_group", "fp8_block"),
+    ]
+    every = product(pairs, SHAPES)
+    return measured(
+        Workload(4096, n, k, a, b, quantizes_a=a == "fp8_row") for (a, b), (n, k) in every
+    )
+
+
+def wide_scales():
+    """Scales that spread too far to fold into E4M3."""
+    return measured(
+        Workload(4096, n, k, f, f, spread=20) for f, (n, k) in product(("mxfp4", "mxfp6"), SHAPES)
+    )
+
+
+def dense():
+    halves = product(("bfloat16", "float16"), ("rc", "rr", "cr", "cc"))
+    return measured(
+        [
+            *(Workload(4096, 8192, 8192, type, type, layouts) for type, layouts in halves),
+            *(Workload(4096, n, k, "bfloat16", "bfloat16") for n, k in SHAPES[1:]),
+            *(Workload(960, 1024, 1024, layouts="cc", bias=True, step=step) for step in (1, 2)),
+            *(Workload(*CUBE, type, type) for type in ("float64", "int8")),
+            Workload(*CUBE, "bfloat16", "mxfp4", "rr"),
+            Workload(*CUBE, "bfloat16", "fp8_block", "rr"),
+            Workload(*CUBE, "bfloat16", ag.Format("e2m1", "ue5m3", 32)),
+            Workload(*CUBE, "bfloat16", ag.Format("e3m2", "float32", 64)),
+            Workload(512, 512, 512, "bfloat16", "bfloat16", "rr", batch=(64,)),
+        ]
+    )
+
+
+def grouped():
+    experts, n, k = 32, 5760, 2880
+    weights = ag.quantize(torch.randn(experts, n, k, **BF16), "mxfp4")
+    values, generator = weights.dequantize("bfloat16"), torch.Generator().manual_seed(0)
+    theirs = humming_peer.layer(values, "mxfp4") if HAS_HUMMING else None
+    for rows in (4, 16, 64, 256, 1024, 4096):
+        x, rivals, errors = torch.randn(rows, k, **BF16), {}, {}
+        # Several routings take turns, so that a few experts do not stay in the cache.
+        routings = [
+            torch.multinomial(
+                torch.rand(experts, generator=generator) ** 2, rows, True, generator=generator
+            )
+            .bincount(minlength=experts)
+            .int()
+            .cuda()
+            for _ in range(8)
+        ]
+        rivals["anygemm"] = Rival(
+            lambda i, x=x, routings=routings: ag.grouped_gemm(x, weights.mT, routings[i]), 8
+        )
+        if theirs is not None:
+            rivals["Humming"] = humming_peer.grouped_rival(theirs, x, routings)
+        pieces = zip(x.split(routings[0].tolist()), values, strict=True)
+        exact = torch.cat([piece.double() @ w.double().T for piece, w in pieces])
+        for name, rival in rivals.items():
+            errors[name] = float((rival.call(0) - exact).abs().max() / exact.abs().max())
+        assert errors["anygemm"] < 2**-8
+        timings = {name: Timing(t, errors[name]) for name, t in race(rivals, "cuda").items()}
+        plan = ag.explain(x, weights.mT, group_sizes=routings[0]).name
+        yield Result(f"grouped, {rows} rows", plan, 2 * rows * n * k, timings)
+
+
+def quantize():
+    """The copy moves as many bytes as quantizing reads and writes."""
+    x = torch.randn(16384, 8192, **BF16)
+    for format in ("mxfp4", "mxfp6", "mxfp8", "nvfp4", "fp8_row", "fp8_group"):
+        tensor = ag.quantize(x, format)
+        source, target = torch.randint(
+            256, (2, (x.nbytes + tensor.nbytes) // 2), dtype=torch.uint8, device="cuda"
+        )
+        error = float((tensor.dequantize() - x).abs().max() / x.abs().max())
+        assert error < 0.25
+        rivals = {
+            "anygemm": Rival(lambda i, f=format: ag.quantize(x, f)),
+            "copy": Rival(lambda i, s=source, t=target: t.copy_(s)),
+        }
+        times = race(rivals, "cuda")
+        timings = {"anygemm": Timing(times["anygemm"], error), "copy": Timing(times["copy"], 0)}
+        yield Result(f"quantize {format}, {2 * source.nbytes} bytes", "", 0, timings)
+
+
+def host():
+    for m in (1, 256):
+        x, w = torch.randn(m, 256, **BF16), torch.randn(256, 256, **BF16)
+        quantized, transposed = ag.quantize(w, "mxfp4"), w.T
+        calls = {
+            "anygemm": lambda x=x, q=quantized: ag.gemm(x, q.T),
+            "torch.mm": lambda x=x, t=transposed: torch.mm(x, t),
+        }
+        laps = {name: [] for name in calls}
+        for _, (name, call) in product(range(9), calls.items()):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(300):
+                call()
+            laps[name].append((time.perf_counter() - start) / 300)
+        timings = {name: Timing(sorted(times)[4], 0) for name, times in laps.items()}
+        yield Result(f"host time, M = {m}", ag.explain(x, quantized.T).name, 0, timings)
+
+
+SECTIONS = {
+    f.__name__: f
+    for f in (narrow, float16, odd, both_narrow, wide_scales, dense, grouped, quantize, host)
+}
+
+
+def main(path, *names):
+    report = {"machine": describe_machine("cuda")}
+    for name in names or SECTIONS:
+        report[name] = []
+        for result in SECTIONS[name]():
+            report[name].append(result.as_json())
+            times = " ".join(
+                f"{rival} {t.seconds * 1e6:.1f}" for rival, t in result.timings.items()
+            )
+            print(f"{result.workload}: {result.plan}: {times}", flush=True)
+        Path(path).write_text(json.dumps(report, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,88 @@
+"""A problem whose `b` is the weights, with its activations in a form that copies can read."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from anygemm.backends import conversions
+from anygemm.backends.gpu.backend import GpuBackend
+from anygemm.backends.nvidia import boxes, weights
+from anygemm.backends.plan import Plan, Step
+from anygemm.backends.split import MAX_WORKSPACE
+from anygemm.formats import MAX_EXTENT, dtypes
+from anygemm.lang import COLUMNS, Type, bf16, ceil_div, i8, round_up
+from anygemm.layout import PANEL
+from anygemm.operand import Dense, DenseKind, Packed, PackedKind
+from anygemm.parts.decoding import half_type, plain_decoding
+from anygemm.parts.product import Decodings
+from anygemm.problem import Problem
+
+
+@dataclass(frozen=True)
+class Operands:
+    backend: GpuBackend
+    problem: Problem
+    type: Type
+    x: Dense
+    staging: tuple[Step, ...] = ()
+    workspace: int = 0
+
+    @classmethod
+    def of(cls, backend: GpuBackend, problem: Problem, along_k: bool) -> Operands | None:
+        """`along_k` asks for activations whose rows are contiguous."""
+        a, b = problem.a, problem.b
+        type = i8 if problem.sums == dtypes.int32 else half_type(a.kind, b.kind, weights.STEP)
+        if type is None or problem.is_complex or not problem.k:
+            return None
+        if (isinstance(a, Packed) and type != bf16) or (
+            isinstance(b, Dense) and b.dtype != type.dtype
+        ):
+            return None
+        if isinstance(a, Dense) and a.dtype == type.dtype and boxes.has_aligned_lines(a):
+            may_be_turned = not along_k and type.size == 2 and problem.m >= 64
+            if a.kind.axis == COLUMNS or may_be_turned:
+                return cls(backend, problem, type, a)
+
+        distinct = [n if step else 1 for n, step in zip(a.batch, a.strides, strict=False)]
+        a = a.with_batch(distinct, a.strides[:-2])
+        padded = Dense.in_workspace((*a.shape[:-1], round_up(problem.k, 16)), type.dtype)
+        x = replace(padded, shape=a.shape)
+        if isinstance(a, Packed):
+            decoding = plain_decoding(a.kind, type)
+            step = conversions.dequantize(backend, a, x, bool(decoding and decoding.folds), False)
+        else:
+            step = conversions.copy(backend, a, x)
+        size = math.prod(padded.shape) * type.size
+        return cls(backend, problem, type, x.broadcast(problem.a.shape), (step,), size)
+
+    @property
+    def x_kind(self) -> DenseKind:
+        return self.x.kind._replace(aligned=True)
+
+    def decodings(self, may_fold: bool = True) -> Decodings:
+        b = self.problem.b.kind
+        of_weights = weights.decoding(b, self.type, may_fold) if isinstance(b, PackedKind) else None
+        return plain_decoding(self.problem.a.kind, self.type), of_weights
+
+    def plan(self, name: str, summary: str, step: Step) -> Plan:
+        note = f"; activations first copied to {self.type}" if self.staging else ""
+        return Plan(name, summary + note, (*self.staging, step), self.workspace)
+
+
+def staged_rows(backend: GpuBackend, problem: Problem) -> int:
+    """How many rows of activations to take at a time, in equal parts that fit the workspace."""
+    a, is_hopper = problem.a, "sm_90a" in backend.gpu.target.features
+    operands = (
+        Operands.of(backend, problem, along_k=False) if is_hopper and not problem.batch else None
+    )
+    if (
+        operands is None
+        or operands.workspace <= MAX_WORKSPACE
+        or (isinstance(a, Packed) and a.transposed)
+    ):
+        return problem.m
+    block_rows = a.layout.format.block_rows if isinstance(a, Packed) else 1
+    multiple = math.lcm(256, PANEL * (block_rows % MAX_EXTENT or 1))
+    most = max(MAX_WORKSPACE // (operands.workspace // problem.m) // multiple, 1) * multiple
+    return round_up(ceil_div(problem.m, ceil_div(problem.m, most)), multiple)

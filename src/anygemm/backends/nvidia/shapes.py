@@ -1,0 +1,169 @@
+"""Tile shapes for NVIDIA's schedules, by rules on the sizes and the number of SMs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import product
+
+from anygemm.backends import split
+from anygemm.backends.gpu import scaling
+from anygemm.backends.gpu.chip import Gpu
+from anygemm.backends.nvidia import boxes, few_rows, fp8, many_rows, stores, weights
+from anygemm.backends.nvidia.hopper import SWIZZLE_BYTES
+from anygemm.backends.nvidia.operands import Operands
+from anygemm.backends.nvidia.pipeline import Shape
+from anygemm.formats import dtypes
+from anygemm.lang import COLUMNS, ceil_div
+from anygemm.layout import PANEL
+from anygemm.operand import Packed
+from anygemm.parts.product import count_tiles
+from anygemm.problem import Problem
+
+OFFERED = 4
+"""Shapes of `many_rows`."""
+_TILES = (
+    *((rows, 1, 2) for rows in (16, 32, 64, 128, 192, 256)),
+    (64, 2, 2),
+    (128, 2, 2),
+    (32, 1, 3),
+    (64, 1, 3),
+    (128, 1, 3),
+)
+"""Rows, slabs and warpgroups."""
+_SPLITS = ((1, 1), (2, 1), (3, 1), (1, 4), (1, 8))
+"""Of K: over a cluster, and through the workspace. Clusters of four leave too many SMs out."""
+_RESERVED = 1024
+"""Bytes of shared memory that each block costs beyond its own."""
+
+
+def streaming_wins(operands: Operands) -> bool:
+    """`wgmma` shares the activations among more weights, once that still fills the chip."""
+    problem = operands.problem
+    return problem.rows_together <= 8 or count_tiles(problem, 16, 128) < operands.backend.gpu.cores
+
+
+def for_few_rows(operands: Operands) -> few_rows.Shape:
+    """As many panels to a block as give each SM one block, or an equal number of them."""
+    problem, gpu = operands.problem, operands.backend.gpu
+    assert isinstance(problem.b, Packed)
+    layout, together = problem.b.layout, problem.rows_together
+    rows = 16 if together > 8 else 8 if together > 2 or problem.sizes else 2
+    if isinstance(problem.a, Packed) and problem.m > rows:
+        rows = 16
+    total, most = count_tiles(problem, rows, PANEL), 8 if rows < 16 else 4
+    if not weights.streamed_scale_bytes(layout):
+        most = 2 if len(layout.scale_groups) <= 2 else 1  # look-ups take registers
+    rounds = ceil_div(total, most * gpu.cores)
+    panels = ceil_div(total, rounds * gpu.cores) if rounds <= 2 else min(most, 4)
+    # A lone block takes its whole SM, or the next kernel's would come to lie two on some.
+    room = gpu.shared_limit if rounds == 1 else gpu.shared_limit // 2 - _RESERVED
+    most_warps = 8 if rounds > 1 else 16 if panels * layout.format.element.bits <= 8 else 12
+    sizes = product((most_warps, 8, 4), (3, 2))
+    shapes = [few_rows.Shape(rows, panels, warps, 1, stages, 32) for warps, stages in sizes]
+    return next((shape for shape in shapes if shape.shared_bytes(layout) <= room), shapes[-1])
+
+
+def for_many_rows(operands: Operands) -> list[tuple[Shape, int]]:
+    """Best first, each with the pieces of K that go through the workspace."""
+    distinct: dict[tuple[int, ...], tuple[Shape, int]] = {}
+    for shape, pieces in sorted(candidates(operands), key=lambda x: _cycles(operands, *x)):
+        distinct.setdefault((shape.rows, shape.columns, shape.splits, pieces), (shape, pieces))
+    return list(distinct.values())[:OFFERED]
+
+
+def for_fp8(gpu: Gpu, problem: Problem, rows: int = 256) -> Shape:
+    shape = Shape(rows, 1, 1)
+    fitted = _fitted(
+        gpu, problem, shape, sum(part.size for part in fp8.boxes(shape, problem.b.kind))
+    )
+    assert fitted is not None
+    return fitted
+
+
+def candidates(operands: Operands) -> Iterator[tuple[Shape, int]]:
+    problem, cores = operands.problem, operands.backend.gpu.cores
+    a, least, most = problem.a, 16, _most_sums(operands)
+    if operands.x.kind.axis != COLUMNS or (isinstance(a, Packed) and a.transposed):
+        least = 64
+    for rows, slabs, groups in _TILES:
+        sums = rows * slabs * (groups - 1)
+        is_too_large = rows >= 2 * problem.rows_together or sums > most
+        if rows < least or (is_too_large and sums != least):
+            continue
+        shape = Shape(
+            rows, slabs, 1 if sums > 128 or most < 128 else 2 if sums > 64 else 4, groups=groups
+        )
+        tiles = count_tiles(problem, rows, shape.columns)
+        for splits, pieces in _SPLITS:
+            ways = splits * pieces
+            has_room = (
+                tiles * ways <= (cores if splits < 3 else cores * 3 // 4)
+                and problem.k >= 256 * ways
+            )
+            can_split = len(problem.batch) < boxes.MAX_BATCH_RANK and split.can_split(
+                problem, pieces, operands.workspace
+            )
+            if ways == 1 or (has_room and (pieces == 1 or can_split)):
+                # Two small blocks on an SM hide each other's waits.
+                is_paired = ways == 1 and tiles > cores and groups == 2 and sums <= most // 4
+                if fitted := fit(
+                    operands, shape._replace(splits=splits, blocks_per_core=1 + is_paired), pieces
+                ):
+                    yield fitted, pieces
+
+
+def fit(operands: Operands, shape: Shape, pieces: int = 1) -> Shape | None:
+    problem = operands.problem if pieces == 1 else split.pieces_of(operands.problem, pieces)
+    longest = split.PIECE_MULTIPLE * operands.type.size // SWIZZLE_BYTES if pieces > 1 else 4
+    for lines in (
+        n for n in (4, 2, 1) if n <= min(shape.lines, longest, 4 // shape.blocks_per_core)
+    ):
+        shape = shape._replace(lines=lines)
+        stage = sum(part.size for part in many_rows.boxes(shape, operands.x_kind, problem.b.kind))
+        fitted = _fitted(operands.backend.gpu, problem, shape, stage)
+        if fitted and (fitted.stages >= 3 or lines == 1):
+            return fitted
+    return None
+
+
+def _most_sums(operands: Operands) -> int:
+    """Rows times slabs. Scales that are looked up, or that multiply the sums, take registers."""
+    b, decodings = operands.problem.b, operands.decodings()
+    interval = scaling.interval(operands.problem.kind, decodings)
+    if decodings[0] and not decodings[0].folds and interval != scaling.ONCE:
+        return 64 if interval and interval >= 64 else 32
+    has_odd_blocks = isinstance(b, Packed) and b.layout.format.block_length % 16
+    return 256 if interval is None and not has_odd_blocks else 128
+
+
+def _fitted(gpu: Gpu, problem: Problem, shape: Shape, stage_bytes: int) -> Shape | None:
+    """With the best store, and as many stages as fit."""
+    if shape.splits == 1 and shape.rows >= 64 and _can_copy_result(problem):
+        shape = shape._replace(copied_rows=128 if shape.rows % 128 == 0 else 64)
+    axis = COLUMNS if problem.sizes else problem.d.kind.axis
+    for_stores = stores.shared_bytes(
+        shape.rows, shape.columns, shape.groups, axis, shape.splits, shape.copied_rows
+    )
+    room = (gpu.shared_limit + _RESERVED) // shape.blocks_per_core - 3 * _RESERVED
+    stages = min((room - for_stores * (shape.splits == 1)) // stage_bytes, shape.stages or 8)
+    return shape._replace(stages=stages) if stages >= 2 and for_stores <= room else None
+
+
+def _can_copy_result(problem: Problem) -> bool:
+    c, d = problem.c, problem.d
+    is_plain = not problem.sizes and (problem.epilogue is None or problem.epilogue.name == "relu")
+    is_bias = c is None or (
+        c.strides[-2] == 0
+        and c.dtype in (*dtypes.HALVES, dtypes.float32)
+        and d.kind.axis == COLUMNS
+    )
+    is_short = d.dtype in dtypes.HALVES and problem.sums == dtypes.float32
+    return is_plain and is_bias and is_short and boxes.has_aligned_lines(d)
+
+
+def _cycles(operands: Operands, shape: Shape, pieces: int) -> float:
+    problem, cores, ways = operands.problem, operands.backend.gpu.cores, shape.splits * pieces
+    rounds = ceil_div(count_tiles(problem, shape.rows, shape.columns) * ways, cores)
+    per_step = max(2 * shape.groups * shape.rows * shape.slabs, 320 * shape.slabs) + shape.rows / 4
+    storing = 1500 + shape.rows * shape.slabs * (8 if ways == 1 else 24) + 3000 * (pieces > 1)
+    return rounds * (ceil_div(problem.k, 64 * ways) * per_step + storing)
