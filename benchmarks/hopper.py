@@ -117,18 +117,16 @@ def grouped():
 
 
 def quantize():
-    """The copy moves as many bytes as quantizing reads and writes."""
+    """The copy moves as many bytes, by a kernel: in a graph, that is faster than `copy_`."""
     x = torch.randn(16384, 8192, **BF16)
     for format in ("mxfp4", "mxfp6", "mxfp8", "nvfp4", "fp8_row", "fp8_group"):
         tensor = ag.quantize(x, format)
-        source, target = torch.randint(
-            256, (2, (x.nbytes + tensor.nbytes) // 2), dtype=torch.uint8, device="cuda"
-        )
+        source, target = torch.randn(2, (x.nbytes + tensor.nbytes) // 4096 * 512, device="cuda")
         error = float((tensor.dequantize() - x).abs().max() / x.abs().max())
         assert error < 0.25
         rivals = {
             "anygemm": Rival(lambda i, f=format: ag.quantize(x, f)),
-            "copy": Rival(lambda i, s=source, t=target: t.copy_(s)),
+            "copy": Rival(lambda i, s=source, t=target: torch.neg(s, out=t)),
         }
         times = race(rivals, "cuda")
         timings = {"anygemm": Timing(times["anygemm"], error), "copy": Timing(times["copy"], 0)}

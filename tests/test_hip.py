@@ -206,7 +206,7 @@ def test_a_card_that_multiplies_wrongly_is_refused(hip):
 def test_launches_and_events_use_the_callers_streams(hip, monkeypatch):
     x, (_, gpu, memory) = np.ones((2, 2), np.float32), dispatch.open_device("hip:1")
     hip.streams.add(FAR)
-    monkeypatch.setattr(memory, "stream", lambda device: FAR)
+    monkeypatch.setattr(memory, "stream_finder", lambda device: lambda: FAR)
     assert (ag.gemm(x, x, device="hip:1") == 2).all() and hip.log[-1] == ("tiled", FAR)
     gpu.order(FAR, FAR + 4)
     event = FAR + 2

@@ -1,5 +1,4 @@
 import ctypes
-import struct
 
 import numpy as np
 import pytest
@@ -61,7 +60,7 @@ def test_one_trace_means_the_same_everywhere(where_to_run):
         collatz_and_squares()
     if on_cpu:
         function = llvm.Function(kernel)
-        arguments = struct.pack(Signature.of(kernel).format, out.ctypes.data, 27)
+        arguments = Signature.of(kernel).packer.pack(out.ctypes.data, 27)
         ctypes.CFUNCTYPE(None, ctypes.c_char_p)(function.address)(arguments)
     else:
         launch(kernel, 1, "sim:gfx1100", out=out, n=27)

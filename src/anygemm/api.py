@@ -106,7 +106,7 @@ class _Absent(NamedTuple):
     pointer: int = 0
 
 
-_ABSENT = _Absent()
+_ABSENT, _PLAIN = _Absent(), (None,) * 4
 _ONE = _Held(Scalar.WHOLE, 1.0, 0.0)
 
 
@@ -186,26 +186,23 @@ def _multiply(
     device: Any,
     solution: Solution,
 ) -> Any:
-    views = _views(a, b, c, out, sizes, alpha, beta)
-    options = _options(out_dtype, epilogue, device, solution)
-    call = _prepared(*[held.spec for held in views], *options)
+    views = x, y, z, d, groups, p, q = _views(a, b, c, out, sizes, alpha, beta)
+    is_plain = out_dtype is None and epilogue is None and device is None and solution is None
+    options = _PLAIN if is_plain else _options(out_dtype, epilogue, device, solution)
+    call = _prepared(x[0], y[0], z[0], d[0], groups[0], p[0], q[0], *options)
     if call.needs_gradient and _records_gradients():
         raise ValueError("an operand requires gradients; call under torch.no_grad(), or detach it")
-    if sizes is not None and views[4].spec.device == "cpu":
-        check_group_sizes(as_numpy(views[4]), call.problem.m)
+    if sizes is not None and groups.spec.device == "cpu":
+        check_group_sizes(as_numpy(groups), call.problem.m)
     if call.moves:
         return _multiply_moved(call, (a, b), views, options, out)
-    if out is None:
-        result = call.allocate()
-        call.run(_given(views, call.site.memory.pointer(result)))
-        return (
-            result
-            if call.site.memory is call.site.library
-            else call.site.deliver(call.site.memory.view(result))
-        )
-    _run_into(call, views, options)
-    views[3].spec.library.note_written(out)
-    return out
+    if out is not None:
+        _run_into(call, views, options)
+        d.spec.library.note_written(out)
+        return out
+    result, place = call.allocate(), call.site
+    call.run((x[1], y[1], z[1], place.memory.pointer(result), groups[1], p[1], p[2], q[1], q[2], 0))
+    return result if place.memory is place.library else place.deliver(place.memory.view(result))
 
 
 def _planned(
@@ -255,7 +252,7 @@ def _options(
 
 def _given(views: list[Any], d: int) -> Given:
     a, b, c, _, sizes, alpha, beta = views
-    return (a[1], b[1], c[1], d, sizes[1], alpha[1], alpha[2], beta[1], beta[2])
+    return (a[1], b[1], c[1], d, sizes[1], alpha[1], alpha[2], beta[1], beta[2], 0)
 
 
 def _writable_view(out: Any) -> View:

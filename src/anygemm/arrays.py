@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import sys
 from abc import ABC, abstractmethod
@@ -51,6 +52,11 @@ class View(NamedTuple):
     """Keeps the memory alive."""
 
 
+# These spare a small product a third of its time: `View(...)` runs Python code, and so does
+# `array.ctypes.data`. That pointer is the first field of an array object, in NumPy's stable ABI.
+_new = tuple.__new__
+_word_at, _DATA_FIELD = ctypes.c_size_t.from_address, object.__basicsize__
+
 spec_of = lru_cache(maxsize=8192)(Spec)
 
 
@@ -81,8 +87,9 @@ class Library(ABC):
     def pointer(self, array: Any) -> int:
         return self.view(array).pointer
 
-    def stream(self, device: str) -> int:
-        return 0
+    def stream_finder(self, device: str) -> Callable[[], int]:
+        """Gives the caller's current stream."""
+        return int
 
     def is_writable(self, array: Any) -> bool:
         return self.mutable
@@ -99,7 +106,7 @@ class NumPy(Library):
         if not dtype.isnative:
             return self.view(array.astype(dtype.newbyteorder()))
         spec = spec_of(dtype, array.shape, array.strides, "cpu", self)
-        return View(spec, array.ctypes.data, array)
+        return _new(View, (spec, _word_at(id(array) + _DATA_FIELD).value, array))
 
     def allocator(self, shape: Shape, dtype: DType, device: str) -> Callable[[], Any]:
         return partial(np.empty, shape, dtype)
@@ -108,7 +115,7 @@ class NumPy(Library):
         return device == "cpu"
 
     def pointer(self, array: Any) -> int:
-        return int(array.ctypes.data)
+        return _word_at(id(array) + _DATA_FIELD).value
 
     def is_writable(self, array: Any) -> bool:
         return bool(array.flags.writeable)
@@ -126,12 +133,14 @@ class Torch(Library):
             raise TypeError(f"is not a plain strided tensor ({error})") from None
         aligned = not pointer % VECTOR_BYTES
         facts = array.dtype, array.shape, strides, array.device, aligned, array.requires_grad
-        return View(_torch_spec(*facts), pointer, array)
+        return _new(View, (_torch_spec(*facts), pointer, array))
 
     def allocator(self, shape: Shape, dtype: DType, device: str) -> Callable[[], Any]:
         torch = sys.modules["torch"]
         place = torch.device(device.replace("hip", "cuda"))
-        return partial(torch.empty, shape, dtype=getattr(torch, dtype.name), device=place)
+        # Given one by one, the sizes are parsed faster.
+        sizes = shape or ((),)
+        return partial(torch.empty, *sizes, dtype=getattr(torch, dtype.name), device=place)
 
     def reaches(self, device: str) -> bool:
         if device == "cpu":
@@ -141,9 +150,9 @@ class Torch(Library):
     def pointer(self, array: Any) -> int:
         return int(array.data_ptr())
 
-    def stream(self, device: str) -> int:
+    def stream_finder(self, device: str) -> Callable[[], int]:
         # The public call builds a Stream object, which takes longer than our launch.
-        return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(_index(device)))
+        return partial(sys.modules["torch"]._C._cuda_getCurrentRawStream, _index(device))
 
     def note_written(self, array: Any) -> None:
         sys.modules["torch"].autograd.graph.increment_version(array)
@@ -170,8 +179,8 @@ class CuPy(Library):
     def reaches(self, device: str) -> bool:
         return device.startswith("cuda")
 
-    def stream(self, device: str) -> int:
-        return int(sys.modules["cupy"].cuda.get_current_stream(_index(device)).ptr)
+    def stream_finder(self, device: str) -> Callable[[], int]:
+        return lambda: int(sys.modules["cupy"].cuda.get_current_stream(_index(device)).ptr)
 
 
 class Jax(Library):
@@ -277,6 +286,5 @@ def _torch_gpu() -> str:
     return "hip" if sys.modules["torch"].version.hip else "cuda"
 
 
-@lru_cache
 def _index(device: str) -> int:
     return int(device.partition(":")[2])

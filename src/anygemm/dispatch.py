@@ -64,9 +64,7 @@ class Site:
         self.backend, self.driver, fallback = open_device(device)
         self.memory = library if library.reaches(device) else fallback
         """Whose allocator and stream are used."""
-
-    def stream(self) -> int:
-        return 0 if self.driver is None else self.memory.stream(self.device)
+        self.stream = (self.memory if self.driver else NUMPY).stream_finder(device)
 
     def empty(self, shape: Shape, dtype: DType) -> View:
         return self.memory.view(self.memory.allocator(shape, dtype, self.device)())
@@ -77,34 +75,39 @@ class Site:
             yield replace(plan, problem=str(problem), device=self.device)
 
     def runner(self, plan: Plan, others: Sequence[Library] = ()) -> Callable[[Given], None]:
-        """Takes every slot but the workspace. `others` own some of the operands."""
+        """Takes a value for each slot; the workspace's is ignored. `others` own some operands."""
         launchers = [self.backend.launcher(step) for step in plan.steps if step.blocks]
-        memory, driver, device = self.memory, self.driver, self.device
-        allocate = plan.workspace and memory.allocator((plan.workspace,), dtypes.uint8, device)
+        memory, driver, find_stream = self.memory, self.driver, self.stream
+        allocate = plan.workspace and memory.allocator((plan.workspace,), dtypes.uint8, self.device)
         strangers = [x for x in set(others) if x is not memory and not x.waits and driver]
 
         def run(given: Given) -> None:
-            workspace = allocate() if allocate else None
-            given += (0 if workspace is None else memory.pointer(workspace),)
-            if driver is None:
-                for launch in launchers:
-                    launch(given, 0)
-                return
-            stream = memory.stream(device)
-            for library in strangers:
-                driver.order(library.stream(device), stream)
+            if allocate:
+                workspace = allocate()
+                given = (*given[:-1], memory.pointer(workspace))
+            stream = find_stream()
             for launch in launchers:
                 launch(given, stream)
-            for library in strangers:
-                driver.order(stream, library.stream(device))
-            if memory.waits:
-                driver.wait(stream)
 
-        return run
+        def run_in_order(given: Given) -> None:
+            assert driver is not None
+            theirs = [library.stream_finder(self.device)() for library in strangers]
+            for stream in theirs:
+                driver.order(stream, find_stream())
+            held = allocate() if allocate else None  # it must outlive the wait
+            given = (*given[:-1], 0 if held is None else memory.pointer(held))
+            for launch in launchers:
+                launch(given, find_stream())
+            for stream in theirs:
+                driver.order(find_stream(), stream)
+            if memory.waits:
+                driver.wait(find_stream())
+
+        return run_in_order if driver and (strangers or memory.waits) else run
 
     def run(self, plan: Plan, **views: View | None) -> None:
         """Views go by their slots' names."""
-        given = (views.get(slot.name.lower()) for slot in Slot if slot is not Slot.WORKSPACE)
+        given = (views.get(slot.name.lower()) for slot in Slot)
         libraries = [view.spec.library for view in views.values() if view]
         self.runner(plan, libraries)(tuple(view.pointer if view else 0 for view in given))
 

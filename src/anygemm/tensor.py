@@ -267,7 +267,7 @@ def quantize(
     return QuantizedTensor(matrices, buffer, place.library, len(source.spec.shape) == 1)
 
 
-_OTHER_SLOTS = (0,) * (len(Slot) - 3)
+_OTHER_SLOTS = (0,) * (len(Slot) - 2)
 
 
 @lru_cache(maxsize=1024)

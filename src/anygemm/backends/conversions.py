@@ -67,7 +67,7 @@ def quantize(backend: Backend, x: Dense, y: Packed, rule: str | None) -> Plan:
     if 0 in y.shape:
         return plan([clear(backend, y.slot, y.nbytes // 4)])
     if quantizing.is_one_pass(y.layout, rule):
-        return plan([*steps, job.step(job.tile_rows, quantizing.encode_rows, rule)])
+        return plan([*steps, job.step(job.tile_rows, quantizing.encode_rows, rule, True)])
 
     blocks = math.prod(job.grid)
     words = 1 + blocks * quantizing.words_per_block(format, rule)
@@ -80,7 +80,7 @@ def quantize(backend: Backend, x: Dense, y: Packed, rule: str | None) -> Plan:
     if rule == "mse":
         steps.append(job.step(granules, quantizing.measure_errors, rule))
     steps.append(job.step(math.prod(job.padded_grid), quantizing.choose_scales, rule))
-    steps.append(job.each_strand(quantizing.encode_strands))
+    steps.append(job.step(job.tile_rows, quantizing.encode_rows, None, False))
     return plan(steps, 8 * words * job.matrices)
 
 

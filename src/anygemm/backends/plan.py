@@ -6,6 +6,7 @@ import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -46,6 +47,8 @@ class Step:
     """Numbers, slots and derived values, by name. The kernel takes those that it uses."""
     cluster: int = 1
     """How many neighbouring blocks must run together."""
+    starts_early: bool = True
+    """It may be placed while the kernel before it runs. Small blocks would crowd a few cores."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -100,37 +103,32 @@ class Backend(ABC):
     def launcher(self, step: Step) -> Launcher: ...
 
 
-class Signature(NamedTuple):
-    """How a compiled kernel takes its arguments."""
+class Signature:
+    """Arguments in a row, each aligned to its own size, by their names and `struct` codes."""
 
-    names: tuple[str, ...]
-    offsets: tuple[int, ...]
-    format: str
-    """For `struct`."""
+    def __init__(self, codes: dict[str, str]) -> None:
+        self.codes, self.offsets, format = codes, dict[str, int](), "<"
+        for name, code in codes.items():
+            format += f"{-struct.calcsize(format) % min(struct.calcsize(code), 64)}x"
+            self.offsets[name], format = struct.calcsize(format), format + code
+        self.packer = struct.Struct(format)
 
     @classmethod
     def of(cls, kernel: Kernel) -> Signature:
-        format, end, offsets = "<", 0, []
-        for argument, offset in kernel.argument_offsets():
-            record = argument.record_bytes
-            format += f"{offset - end}x" + (
-                f"{record}s" if record else _code(argument.register.type)
-            )
-            end = offset + argument.size
-            offsets.append(offset)
-        return cls(tuple(kernel.arguments), tuple(offsets), format)
-
-    @property
-    def size(self) -> int:
-        return struct.calcsize(self.format)
+        given = kernel.arguments.values()
+        return cls(
+            {
+                x.name: f"{x.record_bytes}s" if x.record_bytes else _code(x.register.type)
+                for x in given
+            }
+        )
 
     def bind(self, arguments: Arguments) -> Callable[[Given], Sequence[Any]]:
         """A quick function from the slots' values to all the arguments, in order."""
-        values = [arguments[name] for name in self.names]
+        values = [arguments[name] for name in self.codes]
         fixed = tuple(value for value in values if not isinstance(value, Slot | Derived))
         derived = [(v.slot.value, v.function) for v in values if isinstance(v, Derived)]
-        next_fixed = iter(range(len(Slot), len(Slot) + len(fixed)))
-        next_derived = iter(range(-len(derived), 0))
+        next_fixed, next_derived = count(len(Slot)), count(len(Slot) + len(fixed))
         positions = [
             v.value
             if isinstance(v, Slot)
@@ -139,9 +137,9 @@ class Signature(NamedTuple):
         ]
         # With one position, itemgetter would not give a tuple.
         pick = itemgetter(*positions) if len(positions) > 1 else lambda x: [x[p] for p in positions]
-        if not derived:
-            return lambda given: pick(given + fixed)
-        return lambda given: pick((*given, *fixed, *[f(given[slot]) for slot, f in derived]))
+        if derived:
+            return lambda given: pick((*given, *fixed, *[f(given[slot]) for slot, f in derived]))
+        return (lambda given: pick(given + fixed)) if fixed else pick
 
 
 def _code(type: Type) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Sequence
 
 from rich import box
@@ -11,7 +12,9 @@ from rich.table import Table
 from anygemm.bench import Result
 
 # Names come from users' files, so nothing is read as markup.
-console = Console(markup=False, highlight=False, emoji=False)
+console = Console(
+    markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 200
+)
 
 
 def print_table(
@@ -24,7 +27,7 @@ def print_table(
         table.add_column(name, justify="left" if i < text_columns else "right", overflow="fold")
     for row in rows:
         table.add_row(*row)
-    console.print(table, width=console.width if console.is_terminal else 200)
+    console.print(table)
 
 
 def print_results(title: str, results: Iterable[Result]) -> None:

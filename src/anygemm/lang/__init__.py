@@ -4,7 +4,16 @@ from anygemm.lang.control import Variable, loop, only_if, otherwise, repeat_whil
 from anygemm.lang.instructions import Instruction, MatrixInstruction
 from anygemm.lang.layouts import COLUMNS, ROWS, Digit, LaneLayout
 from anygemm.lang.memory import Pointer, argument, pointer_argument, shared, shared_scope
-from anygemm.lang.threads import barrier, block, lane, thread, uniform, wave
+from anygemm.lang.threads import (
+    barrier,
+    block,
+    from_lane,
+    lane,
+    running_totals,
+    thread,
+    uniform,
+    wave,
+)
 from anygemm.lang.trace import Kernel, Target, current
 from anygemm.lang.types import (
     Type,
@@ -75,6 +84,7 @@ __all__ = [
     "f64",
     "fma",
     "fold",
+    "from_lane",
     "global_address",
     "i8",
     "i16",
@@ -90,6 +100,7 @@ __all__ = [
     "pointer_argument",
     "repeat_while",
     "round_up",
+    "running_totals",
     "shared",
     "shared_address",
     "shared_scope",

@@ -306,6 +306,15 @@ class _Lowering:
     def op_uniform(self, op: Op) -> str:
         return self.first_lanes(self.name(op.operands[0]))
 
+    def op_from_lane(self, op: Op) -> str:
+        x, source = op.operands
+        if self.nvidia:
+            return self.compute(
+                f"call i32 @llvm.nvvm.shfl.sync.idx.i32(i32 -1, {self.typed(x, source)}, i32 31)"
+            )
+        address = self.compute(f"shl {self.typed(source)}, 2")
+        return self.compute(f"call i32 @llvm.amdgcn.ds.bpermute(i32 {address}, {self.typed(x)})")
+
     def first_lanes(self, x: str) -> str:
         if self.nvidia:
             return self.compute(

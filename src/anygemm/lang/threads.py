@@ -1,8 +1,10 @@
 """Where a thread stands in its launch. On a CPU, a block is a task and has one thread."""
 
+from collections.abc import Callable
+
 from anygemm.lang.trace import current
 from anygemm.lang.types import i32
-from anygemm.lang.values import Value, constant, emit
+from anygemm.lang.values import Index, Value, as_value, constant, emit, maximum, where
 
 
 def block() -> Value:
@@ -32,3 +34,17 @@ def barrier() -> None:
     """Waits for the whole block, and orders its accesses to shared memory."""
     if current().target.is_gpu:
         current().record("barrier", (), ())
+
+
+def from_lane(x: Value, source: Index) -> Value:
+    """Another lane's 32-bit value. All lanes of the wave must take part."""
+    if not current().target.is_gpu:
+        return x
+    return emit("from_lane", i32, x.view(i32), as_value(source)).view(x.type)
+
+
+def running_totals(x: Value, add: Callable[[Value, Value], Value]) -> Value:
+    """Each lane gets the total up to and including its own."""
+    for distance in (1 << level for level in range(current().target.wave_size.bit_length() - 1)):
+        x = where(lane() >= distance, add(from_lane(x, maximum(lane() - distance, 0)), x), x)
+    return x

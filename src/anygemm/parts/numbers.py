@@ -27,7 +27,6 @@ from anygemm.lang import (
     u32,
     where,
 )
-from anygemm.lang.math import exponent_of, power_of_two
 
 _IEEE_HALF = NumberType("float16", 5, 10, 15, max_code=0x7BFF, nan_code=0x7E00, has_infinity=True)
 
@@ -101,7 +100,7 @@ def encode_finite(x: Value, number: NumberType) -> Value:
     if isinstance(number, FixedPointType):
         shifter = constant(1.5 * 2.0 ** (x.type.mantissa_bits - number.mantissa_bits), x.type)
         return (clamp(x, -number.max, number.max) + shifter).view(x.type.unsigned).to(u32) & 0xFF
-    return _signed(_round_magnitude(minimum(abs(x), number.max), number), x, number)
+    return _signed(_round_magnitude(x, number.max, number), x, number)
 
 
 def widen(raw: Value, dtype: DType, type: Type) -> Value:
@@ -151,7 +150,7 @@ def _to_half(x: Value, type: Type) -> Value:
         bits = x.view(u32)
         codes = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
     else:
-        codes = _signed(_round_magnitude(minimum(abs(x), 65536.0), _IEEE_HALF), x, _IEEE_HALF)
+        codes = _signed(_round_magnitude(x, 65536.0, _IEEE_HALF), x, _IEEE_HALF)
     return where(x != x, 0x7FFF, codes).to(u16).view(type)
 
 
@@ -163,13 +162,17 @@ def _to_odd_f32(x: Value) -> Value:
     return (truncated | (back != x).to(u32)).view(f32)
 
 
-def _round_magnitude(magnitude: Value, number: NumberType) -> Value:
+def _round_magnitude(x: Value, limit: float, number: NumberType) -> Value:
+    """The code for |x|, or for `limit` if that is less or x is NaN."""
+    type, dropped = x.type, x.type.mantissa_bits - number.mantissa_bits
+    size = minimum(abs(x).view(type.signed), constant(limit, type).view(type.signed))
+    least = (number.emin + type.bias) << type.mantissa_bits
+    exponent = maximum(size >> type.mantissa_bits << type.mantissa_bits, least)
     # Adding a power of two whose last place is the code's rounds the sum, and counts the steps.
-    type = magnitude.type
-    exponent = maximum(exponent_of(magnitude), number.emin)
-    shifter = power_of_two(exponent + (type.mantissa_bits - number.mantissa_bits), type)
-    steps = (magnitude + shifter).view(type.signed) - shifter.view(type.signed)
-    return (steps + ((exponent - number.emin) << number.mantissa_bits)).to(u32)
+    steps = size.view(type) + (exponent + (dropped << type.mantissa_bits)).view(type)
+    return (
+        steps.view(type.unsigned).to(u32) + ((exponent - least) >> dropped).to(u32)
+    ) & number.magnitude_mask
 
 
 def _signed(magnitudes: Value, x: Value, number: NumberType) -> Value:

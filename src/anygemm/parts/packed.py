@@ -86,6 +86,18 @@ class PackedMatrix:
         for pointer, chunk in zip(self.word_pointers(row, column, strand), chunks, strict=True):
             pointer.store(chunk.to(pointer.type))
 
+    def store_row(self, row: Index, column: Index, strands: Sequence[Value]) -> None:
+        """The codes of all strands of a tile's row. Where their words adjoin, they go together."""
+        if len(strands) == 1:
+            self.store_codes(row, column, 0, strands[0])
+            return
+        words = [
+            move_bits(codes, _code_to_word_bits(self.layout), self.layout.words)
+            for codes in strands
+        ]
+        for i, pointer in enumerate(self.word_pointers(row, column, 0)):
+            pointer.store(vector([of_strand[i] for of_strand in words]))
+
     def codes(self, words: Value) -> Value:
         moves = ((new, old) for old, new in _code_to_word_bits(self.layout))
         return move_bits(words, moves, len(self.layout.columns))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from operator import add
 from typing import Any
 
 from anygemm.lang import (
@@ -14,10 +15,16 @@ from anygemm.lang import (
     ceil_div,
     clamp,
     constant,
+    current,
+    from_lane,
     i32,
     i64,
+    lane,
     loop,
+    maximum,
     minimum,
+    running_totals,
+    uniform,
     when,
     where,
 )
@@ -155,24 +162,42 @@ class Product:
         )
 
     def _find_group(self, tile_row: Value, rows: Index) -> tuple[Value, Value, Value, Rows]:
-        """Walks the sizes to the group that holds a tile. Sizes that overrun A are cut short."""
+        """Each lane looks at a group of its own. Sizes that overrun A are cut short."""
         assert self.kind.sizes is not None
         sizes = matrix_start("sizes", []).cast(PART_TYPES[self.kind.sizes])
         groups, alignment = argument("batch0", i32), _row_alignment(self.kind.a)
-        group, first, stop, skip = Variable(0), Variable(0), Variable(0), Variable(tile_row)
+        last_lane = current().target.wave_size - 1
+        group, first, stop, skip = (Variable(0) for _ in range(4))
         start, tiles_before = Variable(0), Variable(0)
-        with loop(0, groups) as each:
-            size = sizes.advance(each * argument("sizes_stride1", i64)).load()
-            end = start.value + clamp(size, 0, self.m - start.value).to(i32)
-            tiles = ceil_div(end - start.value // alignment * alignment, rows)
-            tiles_through = tiles_before.value + where(end > start.value, tiles, 0)
-            with when((tiles_before.value <= tile_row) & (tile_row < tiles_through)):
-                group.value, first.value, stop.value = each, start.value, end
-                skip.value = tile_row - tiles_before.value
-            start.value, tiles_before.value = end, tiles_through
+
+        def add_rows(a: Value, b: Value) -> Value:
+            return minimum(a + b, self.m)
+
+        with loop(0, groups, last_lane + 1) as base:
+            size = sizes.advance(
+                minimum(base + lane(), groups - 1) * argument("sizes_stride1", i64)
+            ).load()
+            count = where(base + lane() < groups, clamp(size, 0, self.m).to(i32), 0)
+            end = add_rows(start.value, running_totals(count, add_rows))
+            begin = where(lane() == 0, start.value, from_lane(end, maximum(lane() - 1, 0)))
+            tiles = where(end > begin, ceil_div(end - begin // alignment * alignment, rows), 0)
+            through = tiles_before.value + running_totals(tiles, add)
+            owner = _of_lane(running_totals((through <= tile_row).to(i32), add), last_lane)
+            with when((tiles_before.value <= tile_row) & (owner <= last_lane)):
+                group.value, first.value, stop.value = (
+                    base + owner,
+                    _of_lane(begin, owner),
+                    _of_lane(end, owner),
+                )
+                skip.value = tile_row - _of_lane(through - tiles, owner)
+            start.value, tiles_before.value = _of_lane(end, last_lane), _of_lane(through, last_lane)
         are_spare = tile_row >= tiles_before.value
         with when(are_spare):
             first.value, stop.value = start.value, self.m
             skip.value = tile_row - tiles_before.value
         row = first.value // alignment * alignment + skip.value * rows
         return group.value, row, stop.value, Rows(first.value, are_spare)
+
+
+def _of_lane(x: Value, source: Index) -> Value:
+    return uniform(from_lane(x, source))

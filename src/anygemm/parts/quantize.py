@@ -2,7 +2,7 @@
 
 Each function is one thread's work. They run in the order of this file, with a workspace of
 64-bit words for each matrix: its greatest magnitude, each block's, then the errors of `mse`.
-A format whose blocks lie within a tile's row needs only the last, `encode_rows`.
+A format whose blocks lie within a tile's row needs only the last.
 """
 
 from __future__ import annotations
@@ -14,7 +14,6 @@ from anygemm.formats import Format, NumberType, blocks, dtypes
 from anygemm.formats.blocks import ERROR_UNIT, FLOAT32_MAX, FLOAT32_TINY
 from anygemm.lang import (
     COLUMNS,
-    Index,
     Pointer,
     Type,
     Value,
@@ -23,8 +22,10 @@ from anygemm.lang import (
     ceil_div,
     clamp,
     constant,
+    current,
     f32,
     f64,
+    fma,
     fold,
     i32,
     i64,
@@ -43,12 +44,12 @@ from anygemm.layout import PANEL, Layout
 from anygemm.parts.dense import DenseMatrix, batch_digits
 from anygemm.parts.numbers import decode_finite, decode_scale, encode_finite, widen
 from anygemm.parts.packed import PackedMatrix
-from anygemm.parts.strands import Job, digits, find_strand, note_strand, raise_to, shape
+from anygemm.parts.strands import Job, digits, note_strands, raise_to, shape
 
 
 def granule(format: Format) -> int:
     """A run of this many, from a multiple of it, lies in one block."""
-    return math.gcd(format.block_length, 32)
+    return math.gcd(format.block_length, 64)
 
 
 def words_per_block(format: Format, rule: str | None) -> int:
@@ -142,17 +143,8 @@ def choose_scales(index: Value, job: Job, rule: str | None) -> None:
             target.tensor_scale().store(outer.to(f32))
 
 
-def encode_strands(index: Value, job: Job) -> None:
-    _, batch, row, column, strand = find_strand(index, job)
-    source = DenseMatrix.declare("x", job.dense, shape(), batch)
-    target = PackedMatrix.declare("y", job.layout, shape(), batch)
-    bits = target.gather(lambda at, n: source.load(row, at, n, COLUMNS), column, strand)
-    scales = target.load_scales(row, column, strand)
-    _encode_strand(_widened(bits, job), scales, target, row, column, strand)
-
-
-def encode_rows(index: Value, job: Job, rule: str | None) -> None:
-    """One row of a tile, scales and all."""
+def encode_rows(index: Value, job: Job, rule: str | None, chooses_scales: bool) -> None:
+    """One row of a tile. Neighbouring threads write neighbouring words."""
     layout, format, (rows, columns) = job.layout, job.layout.format, shape()
     row, tile, panel, matrix = digits(
         index, PANEL, ceil_div(columns, layout.span), ceil_div(rows, PANEL)
@@ -164,38 +156,72 @@ def encode_rows(index: Value, job: Job, rule: str | None) -> None:
     )
     source = DenseMatrix.declare("x", job.dense, shape(), batch)
     target = PackedMatrix.declare("y", layout, shape(), batch)
-
     x = _widened(source.load(row, column, layout.span, COLUMNS), job)
-    scales = []
-    for i, block in enumerate(x.split(format.block_length)):
-        greatest = _greatest_magnitude(block).to(f64)
-        code = _first_choice(_usable(greatest), constant(1, f64), format, rule)
-        scales.append(_or_nan(code, greatest, format).to(u32))
-        place = target.scale_pointer(row, tile * layout.blocks_per_tile + i)
-        place.store(scales[-1].to(place.type))
+
+    length = math.gcd(format.block_length, layout.span)
+    if chooses_scales:
+        greatest = vector([_greatest_magnitude(block) for block in x.split(length)])
+        one = constant(1, greatest.type.element if _divides_exactly(x, format) else f64)
+        choice = _first_choice(_usable(greatest.to(one.type)), one, format, rule)
+        scales = _or_nan(choice, greatest, format).to(u32)
+        places = [target.scale_pointer(row, tile * len(scales) + i) for i in range(len(scales))]
+        together = len(scales) if layout.scale_index(0, 1) == 1 else 1
+        for place, codes in zip(places[::together], scales.split(together), strict=True):
+            place.store(codes.to(place.type))
+    else:
+        starts = range(0, layout.span, length)
+        scales = vector([target.scale_of(row, column + at).load() for at in starts]).to(u32)
+
+    codes, strands = _encode(x, scales, target), []
     for strand in range(layout.strands):
         held = [strand * layout.strand_step + at for at in layout.columns]
-        codes = vector([scales[held[g[0]] // format.block_length] for g in layout.scale_groups])
-        _encode_strand(x[held], codes, target, row, column, strand)
+        strands.append(
+            (codes[held], scales[[held[slots[0]] // length for slots in layout.scale_groups]])
+        )
+    target.store_row(row, column, [codes for codes, _ in strands])
+    note_strands(target, strands)
 
 
-def _encode_strand(
-    x: Value, scales: Value, target: PackedMatrix, row: Value, column: Value, strand: Index
-) -> None:
-    format = target.format
-    values = decode_scale(scales, format.scale)
-    if x.type.element == f32 and format.scale.mantissa_bits == 0 and not format.tensor_scale:
-        scaled = x * target.per_slot(decode_scale(254 - minimum(scales, 254), format.scale))
+def _encode(x: Value, scales: Value, target: PackedMatrix) -> Value:
+    """The scales are of equal runs of x."""
+    format, values = target.format, decode_scale(scales, target.format.scale)
+
+    def spread(of_runs: Value) -> Value:
+        return of_runs[[i * len(scales) // len(x) for i in range(len(x))]]
+
+    if _divides_exactly(x, format):
+        scaled = x * spread(decode_scale(254 - minimum(scales, 254), format.scale))
+    elif x.type.element == f32 and not format.tensor_scale and current().target.is_gpu:
+        # Both are brought near 1, where neither the reciprocal nor the remainder can underflow.
+        lift = where(values < 2.0**-40, 2.0**80, where(values > 2.0**40, 2.0**-80, 1.0))
+        divisors = where(values > 0, values * lift, 1.0)
+        scaled = _quotient(x * spread(lift), spread(divisors), spread(1 / divisors), format.element)
     else:
         divisors = values.to(f64)
         if format.tensor_scale:
             divisors *= target.tensor_scale().load().to(f64)
-        divisors = where(divisors > 0, divisors, 1.0)
-        scaled = clamp(x.to(f64), -FLOAT32_MAX, FLOAT32_MAX) / target.per_slot(divisors)
-    codes = encode_finite(scaled, format.element)
-    codes &= target.per_slot(where(values == values, constant(0xFF, u32), 0))
-    target.store_codes(row, column, strand, codes)
-    note_strand(target, codes, scales)
+        scaled = clamp(x.to(f64), -FLOAT32_MAX, FLOAT32_MAX) / spread(
+            where(divisors > 0, divisors, 1.0)
+        )
+    return encode_finite(scaled, format.element) & spread(
+        where(values == values, constant(0xFF, u32), 0)
+    )
+
+
+def _divides_exactly(x: Value, format: Format) -> bool:
+    """In float32."""
+    return x.type.element == f32 and format.scale.mantissa_bits == 0 and not format.tensor_scale
+
+
+def _quotient(x: Value, divisor: Value, reciprocal: Value, element: NumberType) -> Value:
+    """A float32 that rounds to the same code as x / divisor does. It needs a true `fma`.
+
+    Take the nearest number that could be a code or a tie, and lean to the remainder's side.
+    """
+    dropped = f32.mantissa_bits - element.mantissa_bits - 1
+    near = ((x * reciprocal).view(u32) + (1 << dropped - 1) & -(1 << dropped)).view(f32)
+    remainder = fma(-abs(near), divisor, abs(x))
+    return (near.view(u32) + (remainder > 0).to(u32) - (remainder < 0).to(u32)).view(f32)
 
 
 def _load_granule(index: Value, job: Job, rule: str | None) -> tuple[Value, _Workspace, Pointer]:
@@ -232,8 +258,11 @@ def _first_choice(greatest: Value, outer: Value, format: Format, rule: str | Non
     rule = blocks.default_rule(format) if rule == "mse" else rule
     greatest /= outer
     if rule is not None:
-        significand = (greatest.view(u64) & (1 << 52) - 1 | 1023 << 52).view(f64)
-        step = (significand >= blocks.step_up_from(element, rule)).to(i32)
+        type = greatest.type
+        fraction = greatest.view(type.unsigned) & (1 << type.mantissa_bits) - 1
+        step = (
+            fraction >= math.ceil((blocks.step_up_from(element, rule) - 1) * 2**type.mantissa_bits)
+        ).to(i32)
         code = exponent_of(greatest).to(i32) + step + (127 - element.emax)
     elif isinstance(scale, NumberType):
         code = encode_finite(greatest / element.max, scale).view(i32)
@@ -254,7 +283,8 @@ def _candidate(first: Value, candidate: Value, outer: Value, format: Format) -> 
 
 
 def _overflows(code: Value, outer: Value, format: Format) -> Value:
-    return _value(code, format) * outer * format.element.max > FLOAT32_MAX
+    scale = decode_scale(code.view(u32), format.scale).to(outer.type)
+    return scale * outer * format.element.max > FLOAT32_MAX
 
 
 def _value(code: Value, format: Format) -> Value:

@@ -5,6 +5,9 @@ They read "x" and write "y"; one of the two may be quantized.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 from anygemm.formats import FixedPointType, NumberType
@@ -82,19 +85,20 @@ def raise_to(place: Pointer, x: Value) -> None:
         place.atomic("max", x)
 
 
-def note_strand(target: PackedMatrix, codes: Value, scales: Value) -> None:
-    """Widens the header's range of exponents to take in a strand."""
-    format = target.format
-    sizes = abs(decode_scale(scales, format.scale))
-    # Every subnormal counts as 2**-127, which is out of the ordinary already.
-    exponents = exponent_of(sizes)
-    high = where(sizes != sizes, NOT_FINITE, exponents) + EXPONENT_ORIGIN
+def note_strands(target: PackedMatrix, strands: Sequence[tuple[Value, Value]]) -> None:
+    """Widens the header's range of exponents to take in these codes and their scales."""
+    format, lows, highs = target.format, [], []
     mask = 0xFF if isinstance(format.element, FixedPointType) else format.element.magnitude_mask
-    for group, slots in enumerate(target.layout.scale_groups):
-        used = fold(lambda a, b: a | b, codes[_padded_to_power_of_two(slots)]) & mask != 0
-        low = where(used & (sizes[group] > 0), EXPONENT_ORIGIN - exponents[group], 0)
-        raise_to(header(target.name), low.to(u32))
-        raise_to(header(target.name) + 1, high[group].to(u32))
+    for codes, scales in strands:
+        sizes = abs(decode_scale(scales, format.scale))
+        # Every subnormal counts as 2**-127, which is out of the ordinary already.
+        exponents = exponent_of(sizes)
+        highs += list(where(sizes != sizes, NOT_FINITE, exponents) + EXPONENT_ORIGIN)
+        for group, slots in enumerate(target.layout.scale_groups):
+            used = fold(or_, codes[_padded_to_power_of_two(slots)]) & mask != 0
+            lows.append(where(used & (sizes[group] > 0), EXPONENT_ORIGIN - exponents[group], 0))
+    for word, found in enumerate((lows, highs)):
+        raise_to(header(target.name) + word, reduce(maximum, found).to(u32))
 
 
 def clear(index: Value) -> None:
@@ -156,7 +160,7 @@ def store_codes(index: Value, job: Job) -> None:
     element = target.format.element
     codes = target.gather(lambda at, n: source.load(row, at, n, COLUMNS), column, strand).to(u32)
     target.store_codes(row, column, strand, codes)
-    note_strand(target, codes, target.load_scales(row, column, strand))
+    note_strands(target, [(codes, target.load_scales(row, column, strand))])
     if element.nan_code is not None:
         high = where(is_not_finite(codes, element), NOT_FINITE + EXPONENT_ORIGIN, 0)
         raise_to(header("y") + 1, fold(maximum, high).to(u32))

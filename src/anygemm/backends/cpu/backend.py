@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import struct
 from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
 from typing import Any
@@ -85,7 +84,7 @@ class CpuBackend(Backend):
 
     def launcher(self, step: Step) -> Launcher:
         function, signature = _compiled(step.recipe)
-        values, pack = signature.bind(step.arguments), struct.Struct(signature.format).pack
+        values, pack = signature.bind(step.arguments), signature.packer.pack
         run, tasks = self._pool.run, step.blocks
         threads = min(step.arguments.get("threads", self.threads), tasks)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,8 +20,8 @@ from anygemm.operand import Arguments, Dense
 from anygemm.parts.product import count_tiles, tile_arguments
 from anygemm.problem import Problem
 
-EACH_THREADS = 256
-EACH_BLOCKS = 24
+EACH_THREADS = 128
+EACH_BLOCKS = 48
 """For a core, at most; each then takes several indices."""
 SHORTEST_PIECE = 256
 """Of K, when it is split to give idle cores work."""
@@ -91,9 +92,8 @@ class GpuBackend(Backend):
         recipe = Recipe(tiled, (self.gpu, kind, operand_type(self.gpu, kind)[1], tiling))
         instruction = tiling.instruction(self.gpu, 1, 1).name
         summary = f"tiles of {rows} x {columns} x {tiling.depth} in {tiling.type}, on {instruction}"
-        return Plan(
-            f"tiled {rows}x{columns}", summary, (self.product_step(recipe, problem, tiling.shape),)
-        )
+        step = replace(self.product_step(recipe, problem, tiling.shape), starts_early=False)
+        return Plan(f"tiled {rows}x{columns}", summary, (step,))
 
     def product_step(
         self,
@@ -113,7 +113,7 @@ class GpuBackend(Backend):
 
 
 def _each(gpu: Gpu, work: Callable[..., None], settings: tuple[Any, ...]) -> Kernel:
-    with Kernel(work.__name__, gpu.target, EACH_THREADS) as kernel:
+    with Kernel(work.__name__, gpu.target, EACH_THREADS, blocks_per_core=4) as kernel:
         gpu.begin()
         first = block().to(i64) * EACH_THREADS + thread()
         with loop(first, argument("count", i64), argument("threads", i64)) as index:

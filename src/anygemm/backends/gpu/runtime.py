@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-import struct
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from anygemm.backends.plan import Given, Signature
-from anygemm.operand import Arguments
+from anygemm.backends.plan import Derived, Given, Signature
+from anygemm.operand import Arguments, Slot
 
 NO_TIMING = 2
 """The flag for an event that only orders work."""
@@ -61,14 +60,17 @@ class Parameters:
     """A step's arguments, and a pointer to each. Hold the lock from `fill` to the launch."""
 
     def __init__(self, signature: Signature, arguments: Arguments) -> None:
-        self._values, self._pack_into = (
-            signature.bind(arguments),
-            struct.Struct(signature.format).pack_into,
-        )
-        self._block = ctypes.create_string_buffer(signature.size)
-        places = [ctypes.addressof(self._block) + offset for offset in signature.offsets]
-        self.pointers = (ctypes.c_void_p * len(places))(*places)
+        changing = [name for name in signature.codes if isinstance(arguments[name], Slot | Derived)]
+        late = Signature({name: signature.codes[name] for name in changing})
+        fixed = Signature({k: code for k, code in signature.codes.items() if k not in changing})
+        self._blocks = [ctypes.create_string_buffer(part.packer.size + 1) for part in (late, fixed)]
+        fixed.packer.pack_into(self._blocks[1], 0, *(arguments[name] for name in fixed.codes))
+        places = {
+            name: ctypes.addressof(block) + offset
+            for part, block in zip((late, fixed), self._blocks, strict=True)
+            for name, offset in part.offsets.items()
+        }
+        self.pointers = (ctypes.c_void_p * len(places))(*(places[name] for name in signature.codes))
         self.lock = threading.Lock()
-
-    def fill(self, given: Given) -> None:
-        self._pack_into(self._block, 0, *self._values(given))
+        values, pack_into, block = late.bind(arguments), late.packer.pack_into, self._blocks[0]
+        self.fill: Callable[[Given], None] = lambda given: pack_into(block, 0, *values(given))

@@ -97,10 +97,12 @@ def tilings(gpu: Gpu, kind: ProblemKind) -> Iterator[Tiling]:
             tile_bytes(type, (side, depth), _axis(x))
             for side, x in zip(shape, operands, strict=True)
         )
-        unroll = scale_every or (plain_depth if mma or type == f32 else 4)
+        unroll = scale_every or (plain_depth // (1 + (type == f64)) if mma or type == f32 else 4)
+        if type == f64 and shape == SHAPES[0] and gpu.target.wave_size == 32:
+            continue  # two blocks of half the size hide each other's barriers
         a, b = (gpu.copies_async and not kind.is_complex and _is_held_as(x, type) for x in operands)
         buffers = min(
-            gpu.shared_limit // size, 4 if a and b and 8 * size <= gpu.shared_limit else 2
+            gpu.shared_limit // size, 3 if a and b and 6 * size <= gpu.shared_limit else 2
         )
         copies = a and buffers > 1, b and buffers > 1
         if buffers:

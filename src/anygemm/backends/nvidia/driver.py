@@ -21,6 +21,8 @@ _SM_COUNT, _MAJOR, _MINOR, _SHARED_LIMIT = 16, 75, 76, 97
 _MAX_DYNAMIC_SHARED = 8
 _CLUSTER_DIMENSION, _MAY_START_EARLY = 4, 6
 _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
+_KEPT_MAPS = 512
+"""For each argument of a plan: layers of one shape share it."""
 _SWIZZLE_128, _PROMOTE_TO_256 = 3, 3
 
 
@@ -88,7 +90,6 @@ class CudaDriver(Driver):
         self._context = self._cuda.result("cuDevicePrimaryCtxRetain", c_void_p, device)
         # Never unloaded: a captured graph may hold any of them.
         self._function = cache(self._load)
-        self._encoded = lru_cache(maxsize=8192)(self._encode)
 
     def launcher(self, step: Step) -> Launcher:
         function, library = self._function(step.recipe), self._cuda.library
@@ -170,7 +171,7 @@ class CudaDriver(Driver):
 
     def _configuration(self, step: Step, function: Function) -> _Configuration:
         wanted = []
-        if "sm_90" in self.gpu.target.features:
+        if step.starts_early and "sm_90" in self.gpu.target.features:
             wanted.append(_Attribute(_MAY_START_EARLY, (1,)))
         if step.cluster > 1:
             wanted.append(_Attribute(_CLUSTER_DIMENSION, (step.cluster, 1, 1)))
@@ -180,7 +181,7 @@ class CudaDriver(Driver):
     def _late(self, value: Any) -> Any:
         if not isinstance(value, TensorMap):
             return value
-        return Derived(value.slot, partial(self._encoded, value[1:]))
+        return Derived(value.slot, lru_cache(_KEPT_MAPS)(partial(self._encode, value[1:])))
 
     def _encode(self, fields: tuple[Any, ...], pointer: int) -> bytes:
         offset, element_bytes, extents, strides, box, swizzled = fields

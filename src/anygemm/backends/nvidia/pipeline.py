@@ -113,8 +113,10 @@ class Pipeline:
         with when(wave() >= 4 * shape.groups):
             if shape.blocks_per_core == 1:
                 hopper.set_registers(spare, more=False)
-            with when(thread() == shape.groups * WARPGROUP), loop(*tiles) as index:
-                self._fill(self._work(product, index))
+            with when(wave() == 4 * shape.groups), loop(*tiles) as index:
+                work = self._work(product, index)
+                with when(lane() == 0):
+                    self._fill(work)
         with otherwise():
             if shape.blocks_per_core == 1:
                 hopper.set_registers(registers, more=True)

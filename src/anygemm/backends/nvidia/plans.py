@@ -179,7 +179,11 @@ def _fp8_decodings(problem: Problem) -> Decodings | None:
 
 
 def fp8_plan(
-    backend: GpuBackend, problem: Problem, otherwise: Callable[[], Plan], shape: Shape
+    backend: GpuBackend,
+    problem: Problem,
+    otherwise: Callable[[], Plan],
+    shape: Shape,
+    parts: int = 2,
 ) -> Plan:
     gpu, decodings, x = backend.gpu, _fp8_decodings(problem), problem.a
     assert decodings and decodings[0] and isinstance(x, Packed)
@@ -199,7 +203,7 @@ def fp8_plan(
         )
         steps, workspace = [guarded(staging, wanted=True)], x.nbytes
     x_boxes, b_boxes = fp8.boxes(shape, problem.b.kind)
-    recipe = Recipe(fp8.fp8, (gpu, problem.kind, decodings, shape))
+    recipe = Recipe(fp8.fp8, (gpu, problem.kind, decodings, shape, parts))
     steps.append(
         _pipeline_step(backend, recipe, problem, shape, x_boxes.maps(x) | b_boxes.maps(problem.b))
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from itertools import product
 
@@ -19,6 +20,7 @@ from anygemm.operand import Packed
 from anygemm.parts.product import count_tiles
 from anygemm.problem import Problem
 
+PREFETCHED_BYTES = 16 << 20
 OFFERED = 4
 """Shapes of `many_rows`."""
 _TILES = (
@@ -39,14 +41,14 @@ _RESERVED = 1024
 def streaming_wins(operands: Operands) -> bool:
     """`wgmma` shares the activations among more weights, once that still fills the chip."""
     problem = operands.problem
-    return problem.rows_together <= 8 or count_tiles(problem, 16, 128) < operands.backend.gpu.cores
+    return _tallest(problem) <= 8 or count_tiles(problem, 16, 128) < operands.backend.gpu.cores
 
 
 def for_few_rows(operands: Operands) -> few_rows.Shape:
     """As many panels to a block as give each SM one block, or an equal number of them."""
     problem, gpu = operands.problem, operands.backend.gpu
     assert isinstance(problem.b, Packed)
-    layout, together = problem.b.layout, problem.rows_together
+    layout, together = problem.b.layout, _tallest(problem)
     rows = 16 if together > 8 else 8 if together > 2 or problem.sizes else 2
     if isinstance(problem.a, Packed) and problem.m > rows:
         rows = 16
@@ -55,11 +57,12 @@ def for_few_rows(operands: Operands) -> few_rows.Shape:
         most = 2 if len(layout.scale_groups) <= 2 else 1  # look-ups take registers
     rounds = ceil_div(total, most * gpu.cores)
     panels = ceil_div(total, rounds * gpu.cores) if rounds <= 2 else min(most, 4)
+    prefetch = min(PREFETCHED_BYTES // (total * layout.tile_bytes), 32)
     # A lone block takes its whole SM, or the next kernel's would come to lie two on some.
     room = gpu.shared_limit if rounds == 1 else gpu.shared_limit // 2 - _RESERVED
-    most_warps = 8 if rounds > 1 else 16 if panels * layout.format.element.bits <= 8 else 12
-    sizes = product((most_warps, 8, 4), (3, 2))
-    shapes = [few_rows.Shape(rows, panels, warps, 1, stages, 32) for warps, stages in sizes]
+    most_warps = 6 if rounds > 1 else 16 if panels * layout.format.element.bits <= 8 else 12
+    sizes = product((most_warps, min(most_warps, 8), 4), (3, 2))
+    shapes = [few_rows.Shape(rows, panels, warps, 1, stages, prefetch) for warps, stages in sizes]
     return next((shape for shape in shapes if shape.shared_bytes(layout) <= room), shapes[-1])
 
 
@@ -87,7 +90,7 @@ def candidates(operands: Operands) -> Iterator[tuple[Shape, int]]:
         least = 64
     for rows, slabs, groups in _TILES:
         sums = rows * slabs * (groups - 1)
-        is_too_large = rows >= 2 * problem.rows_together or sums > most
+        is_too_large = rows >= 2 * _tallest(problem) or sums > most
         if rows < least or (is_too_large and sums != least):
             continue
         shape = Shape(
@@ -126,6 +129,11 @@ def fit(operands: Operands, shape: Shape, pieces: int = 1) -> Shape | None:
     return None
 
 
+def _tallest(problem: Problem) -> int:
+    """Groups are seldom even."""
+    return min(problem.rows_together * 2, problem.m) if problem.sizes else problem.m
+
+
 def _most_sums(operands: Operands) -> int:
     """Rows times slabs. Scales that are looked up, or that multiply the sums, take registers."""
     b, decodings = operands.problem.b, operands.decodings()
@@ -162,8 +170,10 @@ def _can_copy_result(problem: Problem) -> bool:
 
 
 def _cycles(operands: Operands, shape: Shape, pieces: int) -> float:
+    """Fitted to about 1000 timings on an H100 and an H200; its pick is 1% off the best."""
     problem, cores, ways = operands.problem, operands.backend.gpu.cores, shape.splits * pieces
     rounds = ceil_div(count_tiles(problem, shape.rows, shape.columns) * ways, cores)
-    per_step = max(2 * shape.groups * shape.rows * shape.slabs, 320 * shape.slabs) + shape.rows / 4
-    storing = 1500 + shape.rows * shape.slabs * (8 if ways == 1 else 24) + 3000 * (pieces > 1)
-    return rounds * (ceil_div(problem.k, 64 * ways) * per_step + storing)
+    bits = problem.b.layout.format.element.bits if isinstance(problem.b, Packed) else 4
+    multiplying, decoding = shape.rows * shape.columns / 32, shape.columns * (1 + bits / 4)
+    steps, adding = ceil_div(problem.k, 64 * ways), shape.rows * shape.columns / 7 * (ways > 1)
+    return rounds * (steps * math.hypot(multiplying, decoding) + adding) + 8000 * (pieces > 1)

@@ -256,6 +256,10 @@ class Wave:
             self.whole_blocks()
         return self.first_lane(x)
 
+    def op_from_lane(self, op: Op, x: Array, source: Array) -> Array:
+        self.whole_blocks()
+        return np.take_along_axis(self.spread(x), self.spread(source) % self.shape[1], 1)
+
     def op_barrier(self, op: Op) -> Waiting:
         return self.meet("block", lambda: self.blocks.wave_count)
 
