@@ -64,6 +64,35 @@ def test_other_types_and_strides(name, dtype, device):
     assert_matches_definition(device, hard_matrix(dtype)[:, ::-1, ::2].mT, ag.FORMATS[name], None)
 
 
+@pytest.mark.parametrize("place", ["sim:sm_90", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("name", "rule"),
+    [
+        ("mxfp4", None),
+        ("mxfp4", "ceil"),
+        ("mxfp6", "floor"),
+        ("mxfp6_e3m2", None),
+        ("mxfp8", None),
+        ("mxfp8_e5m2", "even"),
+        ("fp8_row", None),
+    ],
+)
+def test_aligned_bfloat16_and_every_value_of_it(name, rule, place):
+    x = hard_matrix(ml_dtypes.bfloat16, (2, 37, 2344))
+    every = np.arange(1 << 16, dtype=np.uint16).view(x.dtype)
+    x[0, 9:] = np.resize(every, (28, 2344))
+    x[1, 11:] = np.resize(np.resize(every[0x3800:0x4400], (32, 99)).T, (26, 2344))
+    tensor, values = assert_matches_definition(place, x, ag.FORMATS[name], rule)
+    # The range of scales that it noted must send each product the right way.
+    for part, rows in (
+        (tensor, values),
+        (quantize_on(place, x[1:, 11:], name, rule=rule), values[1:, 11:]),
+    ):
+        a = np.ones((1, 2344), x.dtype)
+        d = host(ag.gemm(a, part.mT, out_dtype="float64"))
+        assert not reference.product(a, rows.mT).misses(d).any()
+
+
 @pytest.mark.parametrize("rule", E8M0_RULES)
 def test_each_rule(rule, device):
     assert_matches_definition(device, hard_matrix(np.float32), ag.FORMATS["mxfp6_e3m2"], rule)

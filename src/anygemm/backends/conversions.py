@@ -66,6 +66,8 @@ def quantize(backend: Backend, x: Dense, y: Packed, rule: str | None) -> Plan:
     steps = [clear(backend, y.slot, _HEADER_WORDS)]
     if 0 in y.shape:
         return plan([clear(backend, y.slot, y.nbytes // 4)])
+    if special := backend.quantizer(job.job, rule, job.matrices, job.arguments):
+        return plan([*steps, special])
     if quantizing.is_one_pass(y.layout, rule):
         return plan([*steps, job.step(job.tile_rows, quantizing.encode_rows, rule, True)])
 

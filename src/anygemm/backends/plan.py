@@ -14,6 +14,7 @@ from anygemm.formats import Format
 from anygemm.lang import Kernel, Type, f32, f64, llvm
 from anygemm.layout import Layout
 from anygemm.operand import Arguments, Slot
+from anygemm.parts.strands import Job
 from anygemm.problem import Problem
 
 Given = tuple[Any, ...]
@@ -98,6 +99,12 @@ class Backend(ABC):
         self, count: int, work: Callable[..., None], settings: tuple[Any, ...], arguments: Arguments
     ) -> Step:
         """A step that runs `work(index, *settings)` for every index below `count`."""
+
+    def quantizer(
+        self, job: Job, rule: str | None, matrices: int, arguments: Arguments
+    ) -> Step | None:
+        """One step that does all the work of `parts.quantize`, if there is one for this job."""
+        return None
 
     @abstractmethod
     def launcher(self, step: Step) -> Launcher: ...

@@ -161,9 +161,9 @@ def encode_rows(index: Value, job: Job, rule: str | None, chooses_scales: bool) 
     length = math.gcd(format.block_length, layout.span)
     if chooses_scales:
         greatest = vector([_greatest_magnitude(block) for block in x.split(length)])
-        one = constant(1, greatest.type.element if _divides_exactly(x, format) else f64)
-        choice = _first_choice(_usable(greatest.to(one.type)), one, format, rule)
-        scales = _or_nan(choice, greatest, format).to(u32)
+        scales = scale_for(
+            greatest if _divides_exactly(x, format) else greatest.to(f64), format, rule
+        ).to(u32)
         places = [target.scale_pointer(row, tile * len(scales) + i) for i in range(len(scales))]
         together = len(scales) if layout.scale_index(0, 1) == 1 else 1
         for place, codes in zip(places[::together], scales.split(together), strict=True):
@@ -182,6 +182,12 @@ def encode_rows(index: Value, job: Job, rule: str | None, chooses_scales: bool) 
     note_strands(target, strands)
 
 
+def scale_for(greatest: Value, format: Format, rule: str | None) -> Value:
+    """The code, where there is no tensor scale. Only E8M0 may be chosen in float32."""
+    one = constant(1, greatest.type.element)
+    return _or_nan(_first_choice(_usable(greatest), one, format, rule), greatest, format)
+
+
 def _encode(x: Value, scales: Value, target: PackedMatrix) -> Value:
     """The scales are of equal runs of x."""
     format, values = target.format, decode_scale(scales, target.format.scale)
@@ -192,10 +198,8 @@ def _encode(x: Value, scales: Value, target: PackedMatrix) -> Value:
     if _divides_exactly(x, format):
         scaled = x * spread(decode_scale(254 - minimum(scales, 254), format.scale))
     elif x.type.element == f32 and not format.tensor_scale and current().target.is_gpu:
-        # Both are brought near 1, where neither the reciprocal nor the remainder can underflow.
-        lift = where(values < 2.0**-40, 2.0**80, where(values > 2.0**40, 2.0**-80, 1.0))
-        divisors = where(values > 0, values * lift, 1.0)
-        scaled = _quotient(x * spread(lift), spread(divisors), spread(1 / divisors), format.element)
+        runs = zip(x.split(len(x) // len(values)), values, strict=True)
+        scaled = vector([quotients(run, scale, format.element) for run, scale in runs])
     else:
         divisors = values.to(f64)
         if format.tensor_scale:
@@ -213,15 +217,18 @@ def _divides_exactly(x: Value, format: Format) -> bool:
     return x.type.element == f32 and format.scale.mantissa_bits == 0 and not format.tensor_scale
 
 
-def _quotient(x: Value, divisor: Value, reciprocal: Value, element: NumberType) -> Value:
-    """A float32 that rounds to the same code as x / divisor does. It needs a true `fma`.
+def quotients(x: Value, scale: Value, element: NumberType) -> Value:
+    """Float32s that round to the same codes as x / scale does. It needs a true `fma`.
 
     Take the nearest number that could be a code or a tie, and lean to the remainder's side.
     """
+    # Both are brought near 1, where neither the reciprocal nor the remainder can underflow.
+    lift = where(scale < 2.0**-40, 2.0**80, where(scale > 2.0**40, 2.0**-80, 1.0))
+    x, divisor = x * lift, where(scale > 0, scale * lift, 1.0)
     dropped = f32.mantissa_bits - element.mantissa_bits - 1
-    near = ((x * reciprocal).view(u32) + (1 << dropped - 1) & -(1 << dropped)).view(f32)
-    remainder = fma(-abs(near), divisor, abs(x))
-    return (near.view(u32) + (remainder > 0).to(u32) - (remainder < 0).to(u32)).view(f32)
+    near = (x * (1 / divisor)).view(u32) + (1 << dropped - 1) & -(1 << dropped)
+    remainder = fma(-abs(near.view(f32)), divisor, abs(x))
+    return (near + clamp(remainder.view(i32), -1, 1).view(u32)).view(f32)
 
 
 def _load_granule(index: Value, job: Job, rule: str | None) -> tuple[Value, _Workspace, Pointer]:

@@ -18,6 +18,7 @@ from anygemm.lang import Kernel, argument, block, ceil_div, i64, loop, thread
 from anygemm.layout import PANEL, Layout
 from anygemm.operand import Arguments, Dense
 from anygemm.parts.product import count_tiles, tile_arguments
+from anygemm.parts.strands import Job
 from anygemm.problem import Problem
 
 EACH_THREADS = 128
@@ -58,6 +59,11 @@ class GpuBackend(Backend):
         recipe = Recipe(_each, (self.gpu, work, settings))
         blocks = min(ceil_div(count, EACH_THREADS), EACH_BLOCKS * self.gpu.cores)
         return Step(recipe, blocks, arguments | {"count": count, "threads": blocks * EACH_THREADS})
+
+    def quantizer(
+        self, job: Job, rule: str | None, matrices: int, arguments: Arguments
+    ) -> Step | None:
+        return self.gpu.quantizer(job, rule, matrices, arguments)
 
     def launcher(self, step: Step) -> Launcher:
         return self.driver.launcher(step)

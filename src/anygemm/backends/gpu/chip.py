@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from anygemm.backends.gpu.shared_tile import SharedTile
-from anygemm.backends.plan import Plan
+from anygemm.backends.plan import Plan, Step
 from anygemm.formats import Format
 from anygemm.lang import Index, LaneLayout, MatrixInstruction, Pointer, Target, Type, Value
 from anygemm.layout import Layout
+from anygemm.operand import Arguments
+from anygemm.parts.strands import Job
 from anygemm.problem import Problem
 
 if TYPE_CHECKING:
@@ -49,6 +51,12 @@ class Gpu(ABC):
     def last_plans(self, backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
         """Those that only `solution=` may choose."""
         return iter(())
+
+    def quantizer(
+        self, job: Job, rule: str | None, matrices: int, arguments: Arguments
+    ) -> Step | None:
+        """See `Backend.quantizer`."""
+        return None
 
     def begin(self) -> None:  # noqa: B027
         """What a kernel must do before it touches global memory."""

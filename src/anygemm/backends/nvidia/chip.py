@@ -9,10 +9,10 @@ from anygemm.backends.gpu.backend import GpuBackend
 from anygemm.backends.gpu.chip import Gpu
 from anygemm.backends.gpu.shared_tile import SharedTile
 from anygemm.backends.nvidia import instructions as ptx
-from anygemm.backends.nvidia import plans
+from anygemm.backends.nvidia import plans, quantize
 from anygemm.backends.nvidia.layout import FragmentLayout
-from anygemm.backends.plan import Plan
-from anygemm.formats import Format
+from anygemm.backends.plan import Plan, Recipe, Step
+from anygemm.formats import Format, e8m0
 from anygemm.lang import (
     ROWS,
     Digit,
@@ -24,13 +24,16 @@ from anygemm.lang import (
     Type,
     Value,
     bf16,
+    ceil_div,
     f16,
     f64,
     i8,
     lane,
     where,
 )
-from anygemm.layout import Layout
+from anygemm.layout import PANEL, Layout
+from anygemm.operand import Arguments
+from anygemm.parts.strands import Job
 from anygemm.problem import Problem
 
 
@@ -61,6 +64,22 @@ class Nvidia(Gpu):
 
     def fast_plans(self, backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
         return plans.fast_plans(backend, problem)
+
+    def quantizer(
+        self, job: Job, rule: str | None, matrices: int, arguments: Arguments
+    ) -> Step | None:
+        if "sm_90" not in self.target.features or not quantize.takes(
+            job.dense, job.layout.format, rule
+        ):
+            return None
+        panels = matrices * ceil_div(arguments["rows"], PANEL)
+        if job.layout.format.scale != e8m0:
+            return Step(
+                Recipe(quantize.quantize_rows, (self, job)), panels, arguments, starts_early=False
+            )
+        count = panels * ceil_div(arguments["columns"], quantize.CHUNK)
+        recipe = Recipe(quantize.quantize_blocks, (self, job, rule))
+        return Step(recipe, ceil_div(count, quantize.WARPS), arguments | {"count": count})
 
     def begin(self) -> None:
         ptx.let_next_kernel_start()

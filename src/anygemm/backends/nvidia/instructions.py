@@ -24,6 +24,7 @@ from anygemm.lang import (
     i32,
     shared_address,
     u8,
+    u16,
     u32,
 )
 from anygemm.lang.instructions import Assembly, Instruction, Intrinsic
@@ -96,6 +97,14 @@ def permute_bytes(low: Value, high: Value, picks: Sequence[int]) -> Value:
     selector = sum(pick << 4 * i for i, pick in enumerate(picks))
     return Instruction("prmt", (u32,), (u32,) * 3, Intrinsic("llvm.nvvm.prmt"), "sm_80")(
         low, high, selector
+    )
+
+
+def to_e4m3(low: Value, high: Value) -> Value:
+    """Two codes in 16 bits: nearest-even, saturating."""
+    text = "cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;"
+    return Instruction("cvt.e4m3x2", (u16,), (f32, f32), Assembly(text), "sm_90", pure=True)(
+        low, high
     )
 
 

@@ -146,9 +146,9 @@ class WeightTile:
                 for bit, place in enumerate(places):
                     word, old = divmod(layout.bit(2 * pair + side, bit), 32)
                     moves.setdefault(word, {})[16 * side + place] = old
-            raw = reduce(or_, (_gather(words[word], some) for word, some in moves.items())).view(
-                type
-            )
+            raw = reduce(
+                or_, (gather_bits(words[word], some) for word, some in moves.items())
+            ).view(type)
         if self._decoding.folds:
             factors = self._factors[half]
             return raw * vector([factors[self._group_of(2 * pair + side)] for side in range(2)])
@@ -181,7 +181,7 @@ class WeightTile:
         return [pair[i % 4 // 2] for i, pair in zip(places, pairs, strict=True)]
 
 
-def _gather(word: Value, moves: Moves) -> Value:
+def gather_bits(word: Value, moves: Moves) -> Value:
     """The cheaper of a shift and a mask for each distance, or one multiplication for all."""
     masks: dict[int, int] = {}
     for new, old in moves.items():

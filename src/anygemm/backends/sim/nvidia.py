@@ -11,6 +11,7 @@ from anygemm.backends.nvidia.instructions import operand_layouts
 from anygemm.backends.sim.machine import Model, Waiting, Wave, accumulate, matrix_of, matrix_product
 from anygemm.backends.sim.memory import IN_FLIGHT, Array, Fault, Places
 from anygemm.backends.sim.values import as_bytes, joined
+from anygemm.formats import e4m3
 from anygemm.lang import u8
 from anygemm.lang.trace import Op
 
@@ -66,6 +67,10 @@ def _stmatrix(wave: Wave, op: Op, address: Array, words: Array) -> None:
 def _movmatrix(wave: Wave, op: Op, pair: Array) -> Array:
     wave.whole_blocks()
     return wave.spread(pair).reshape(-1, 8, 8).mT.reshape(*wave.shape, 2)
+
+
+def _to_e4m3(wave: Wave, op: Op, low: Array, high: Array) -> Array:
+    return e4m3.encode(joined([low, high])).view(np.uint16)
 
 
 def _prmt(wave: Wave, op: Op, low: Array, high: Array, selector: Array) -> Array:
@@ -252,6 +257,7 @@ MODELS: dict[str, Model] = {
     "stmatrix": _stmatrix,
     "movmatrix": _movmatrix,
     "prmt": _prmt,
+    "cvt.e4m3x2": _to_e4m3,
     "cp.async": _copy_async,
     "cp.async.commit_group": _commit("cp.async"),
     "cp.async.wait_group": _wait("cp.async", writes=True),
