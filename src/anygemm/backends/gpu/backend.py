@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -89,7 +90,8 @@ class GpuBackend(Backend):
     def best_tiling(self, problem: Problem) -> Tiling:
         """The largest that nearly fills the chip and is not mostly padding."""
         *larger, smallest = tilings(self.gpu, problem.kind)
-        fills = (t for t in larger if 4 * count_tiles(problem, *t.shape) >= 3 * self.gpu.cores)
+        wanted = 192 * self.gpu.cores // self.gpu.target.wave_size
+        fills = (t for t in larger if count_tiles(problem, *t.shape) * math.prod(t.waves) >= wanted)
         return next((t for t in fills if 2 * problem.rows_together > t.shape[0]), smallest)
 
     def tiled(self, problem: Problem, tiling: Tiling) -> Plan:

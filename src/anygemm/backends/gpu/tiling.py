@@ -32,6 +32,8 @@ from anygemm.parts.product import CAREFUL, Decodings
 from anygemm.problem import ProblemKind
 
 SHAPES = ((128, 128), (128, 64), (64, 64), (32, 64))
+_DEPTHS, _UNROLLS = {1: 64, 2: 32, 4: 16, 8: 16}, {1: 64, 2: 32, 4: 16, 8: 8}
+"""By the bytes of an element."""
 
 
 class Tiling(NamedTuple):
@@ -76,39 +78,44 @@ def tilings(gpu: Gpu, kind: ProblemKind) -> Iterator[Tiling]:
     """Those that fit the chip, largest first."""
     type, decodings = operand_type(gpu, kind)
     mma, operands = gpu.matrix_instruction(type), (kind.a, kind.b)
-    plain_depth = {1: 64, 2: 32, 4: 16, 8: 16}[type.size]
-    depth = max(plain_depth, *(_least_extents(x)[1] for x in operands))
     interval = scaling.interval(kind, decodings)
     scale_every = math.gcd(interval, 32) if interval else 0
-    # The other operands take too many registers on their way to shared memory.
-    is_lean = all(map(_is_lean, operands)) and not kind.is_complex
-    is_lean = is_lean and not interval and (depth == plain_depth or type.size == 2)
-    is_lean = is_lean and (mma is not None or type == f32)
-    has_tiny_blocks = any(
-        isinstance(x, PackedKind) and len(x.layout.scale_groups) > 8 for x in operands
-    )
-    fits_smallest = _least_extents(kind.a)[0] <= 32 and (mma is None or mma.shape[0] <= 16)
-    for shape in SHAPES[0 if is_lean else 3 if has_tiny_blocks and fits_smallest else 2 :]:
-        waves = (2, 4) if shape == SHAPES[0] and gpu.target.wave_size == 32 else (2, 2)
-        least = (max(_least_extents(x)[0], 2 * (mma.shape[0] if mma else 1)) for x in operands)
-        if any(side < extent for side, extent in zip(shape, least, strict=True)):
+    can_copy = [gpu.copies_async and not kind.is_complex and _is_held_as(x, type) for x in operands]
+    depth = 32 if type == f32 and all(can_copy) else _DEPTHS[type.size]
+    depth = max(depth, *(_least_extents(x)[1] for x in operands))
+    unroll = scale_every or (_UNROLLS[type.size] if mma or type == f32 else 4)
+
+    for shape in SHAPES[_largest_shape(gpu, kind, type, depth, scale_every) :]:
+        sides = list(zip(shape, operands, strict=True))
+        if any(n < max(_least_extents(x)[0], 2 * mma.shape[0] if mma else 0) for n, x in sides):
             continue
-        size = sum(
-            tile_bytes(type, (side, depth), _axis(x))
-            for side, x in zip(shape, operands, strict=True)
-        )
-        unroll = scale_every or (plain_depth // (1 + (type == f64)) if mma or type == f32 else 4)
-        if type == f64 and shape == SHAPES[0] and gpu.target.wave_size == 32:
-            continue  # two blocks of half the size hide each other's barriers
-        a, b = (gpu.copies_async and not kind.is_complex and _is_held_as(x, type) for x in operands)
-        buffers = min(
-            gpu.shared_limit // size, 3 if a and b and 6 * size <= gpu.shared_limit else 2
-        )
-        copies = a and buffers > 1, b and buffers > 1
-        if buffers:
+        size = sum(tile_bytes(type, (n, depth), _axis(x)) for n, x in sides)
+        is_deep = all(can_copy) and 6 * size <= gpu.shared_limit
+        if buffers := min(gpu.shared_limit // size, 3 if is_deep else 2):
+            waves = (2, 4) if shape == SHAPES[0] and gpu.target.wave_size == 32 else (2, 2)
+            copies = can_copy[0] and buffers > 1, can_copy[1] and buffers > 1
+            steps = depth if is_deep and type == f32 and shape[0] <= 64 else unroll
             yield Tiling(
-                type, shape, waves, depth, unroll, buffers, 0 if mma else 4, scale_every, copies
+                type, shape, waves, depth, steps, buffers, 0 if mma else 4, scale_every, copies
             )
+
+
+def _largest_shape(gpu: Gpu, kind: ProblemKind, type: Type, depth: int, scale_every: int) -> int:
+    """Of `SHAPES`. What takes many registers on its way to shared memory leaves few for sums."""
+    mma, operands = gpu.matrix_instruction(type), (kind.a, kind.b)
+    packed = [x.layout for x in operands if isinstance(x, PackedKind)]
+    if any(len(layout.scale_groups) > 8 for layout in packed):
+        return 3 if _least_extents(kind.a)[0] <= 32 and (not mma or mma.shape[0] <= 16) else 2
+    is_wide = bool(packed) and type.size > 2 and depth > _DEPTHS[type.size]
+    if (
+        is_wide
+        or scale_every
+        or kind.is_complex
+        or not (all(map(_is_lean, operands)) and (mma or type == f32))
+    ):
+        return 2
+    # Two float64 blocks of half the size hide each other's barriers.
+    return int(type == f64 and gpu.target.wave_size == 32)
 
 
 def careful_tiling(gpu: Gpu, kind: ProblemKind) -> Tiling:

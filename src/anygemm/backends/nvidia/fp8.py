@@ -75,7 +75,7 @@ def boxes(shape: Shape, b: Kind) -> tuple[Boxes, Boxes]:
     )
 
 
-def fp8(gpu: Gpu, kind: ProblemKind, decodings: Decodings, shape: Shape, parts: int) -> Kernel:
+def fp8(gpu: Gpu, kind: ProblemKind, decodings: Decodings, shape: Shape) -> Kernel:
     with Kernel("fp8", gpu.target, shape.threads) as kernel:
         pipeline = Pipeline(shape, *boxes(shape, kind.b), DEPTH)
         product = Product(kind, decodings)
@@ -83,20 +83,17 @@ def fp8(gpu: Gpu, kind: ProblemKind, decodings: Decodings, shape: Shape, parts: 
         assert verdict is not None
         with when(verdict) if folds else ordinary_scales(gpu, product):
             pipeline.run(
-                product, partial(_multiply, pipeline, scaling.interval(kind, decodings), parts), 240
+                product, partial(_multiply, pipeline, scaling.interval(kind, decodings)), 240
             )
     return kernel
 
 
-def _multiply(pipeline: Pipeline, interval: int | None, count: int, work: Work) -> list[Value]:
-    tile, height = work.tile, pipeline.shape.rows // count
-    parts = [range(first, first + height) for first in range(0, pipeline.shape.rows, height)]
-    sums = [Variable(0, f32.x(height // 2)) for _ in parts]
-    shorts = [Variable(0, f32.x(height // 2)) for _ in range(1 + (height < 128))]
-    scales_as_it_goes = interval not in (None, scaling.ONCE)
-
-    def scales_at(k: Value) -> list[Value]:
-        return [pipeline.scales(tile, 0, k, rows) for rows in parts if scales_as_it_goes]
+def _multiply(pipeline: Pipeline, interval: int | None, work: Work) -> list[Value]:
+    tile, half = work.tile, pipeline.shape.rows // 2
+    halves = range(half), range(half, 2 * half)
+    sums, short = [Variable(0, f32.x(half // 2)) for _ in halves], Variable(0, f32.x(half // 2))
+    # Two sets of registers take turns, since one must not change while `wgmma` reads it.
+    even, odd = ([Variable(0, u32.x(8)) for _ in halves] for _ in range(2))
 
     def decode(into: Variable, stage: Value, k: Value, number: int) -> None:
         into.value = hopper.pinned(pipeline.weight_tile(tile, stage, 0, k, number).e4m3_fragments())
@@ -105,35 +102,21 @@ def _multiply(pipeline: Pipeline, interval: int | None, count: int, work: Work) 
         assert isinstance(pipeline.x, CoreBoxes)
         stage, has_next = pipeline.stage.value, k + DEPTH < work.k_stop
         weights = [part for fragments in now for part in fragments.value.split(4)]
-        factors, next_factors = [scale.value for scale in scales], scales_at(k + DEPTH)
         pipeline.advance()
         with when(has_next):
             pipeline.wait_until_full()
-        lag = len(shorts) - 1
-        for i in range(count + lag):
-            if i < count:
-                hopper.begin_products()
-                for step, x in enumerate(
-                    pipeline.x.operands(pipeline.memory(stage)[0], parts[i].start)
-                ):
-                    hopper.wgmma(shorts[i % len(shorts)], weights[step], x, u8, adds=step > 0)
-                hopper.commit_products()
-            if (number := i - count + len(following)) in range(len(following)):
-                decode(following[number], where(has_next, pipeline.stage.value, stage), k, number)
-            if (done := i - lag) >= 0:
-                hopper.wait_for_products(min(lag, count - 1 - done))
-                if done == count - 1:
-                    pipeline.release(stage)
-                short = hopper.pinned(shorts[done % len(shorts)].value)
-                sums[done].value = hopper.pinned(
-                    fma(short, factors[done] if factors else 1.0, sums[done].value)
-                )
-        for scale, value in zip(scales, next_factors, strict=True):
-            scale.value = value
+        for number, (rows, total) in enumerate(zip(halves, sums, strict=True)):
+            scales = 1.0 if interval in (None, scaling.ONCE) else pipeline.scales(tile, 0, k, rows)
+            hopper.begin_products()
+            for step, x in enumerate(pipeline.x.operands(pipeline.memory(stage)[0], rows.start)):
+                hopper.wgmma(short, weights[step], x, u8, adds=step > 0)
+            hopper.commit_products()
+            decode(following[number], where(has_next, pipeline.stage.value, stage), k, number)
+            hopper.wait_for_products(0)
+            if number == 1:
+                pipeline.release(stage)
+            total.value = hopper.pinned(fma(hopper.pinned(short.value), scales, total.value))
 
-    # Two sets of registers take turns, since one must not change while `wgmma` reads it.
-    even, odd = ([Variable(0, u32.x(8)) for _ in range(DEPTH // SPAN)] for _ in range(2))
-    scales = [Variable(value) for value in scales_at(work.k_start)]
     with when(work.k_start < work.k_stop):
         pipeline.wait_until_full()
         for number, fragments in enumerate(even):
@@ -144,7 +127,7 @@ def _multiply(pipeline: Pipeline, interval: int | None, count: int, work: Work) 
             take_stage(k + DEPTH, odd, even)
 
     if interval == scaling.ONCE:
-        for rows, total in zip(parts, sums, strict=True):
+        for rows, total in zip(halves, sums, strict=True):
             total.value *= pipeline.scales(tile, 0, work.k_start, rows)
     return [vector([total.value for total in sums])]
 

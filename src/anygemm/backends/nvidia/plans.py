@@ -179,11 +179,7 @@ def _fp8_decodings(problem: Problem) -> Decodings | None:
 
 
 def fp8_plan(
-    backend: GpuBackend,
-    problem: Problem,
-    otherwise: Callable[[], Plan],
-    shape: Shape,
-    parts: int = 2,
+    backend: GpuBackend, problem: Problem, otherwise: Callable[[], Plan], shape: Shape
 ) -> Plan:
     gpu, decodings, x = backend.gpu, _fp8_decodings(problem), problem.a
     assert decodings and decodings[0] and isinstance(x, Packed)
@@ -203,7 +199,7 @@ def fp8_plan(
         )
         steps, workspace = [guarded(staging, wanted=True)], x.nbytes
     x_boxes, b_boxes = fp8.boxes(shape, problem.b.kind)
-    recipe = Recipe(fp8.fp8, (gpu, problem.kind, decodings, shape, parts))
+    recipe = Recipe(fp8.fp8, (gpu, problem.kind, decodings, shape))
     steps.append(
         _pipeline_step(backend, recipe, problem, shape, x_boxes.maps(x) | b_boxes.maps(problem.b))
     )

@@ -41,7 +41,14 @@ _RESERVED = 1024
 def streaming_wins(operands: Operands) -> bool:
     """`wgmma` shares the activations among more weights, once that still fills the chip."""
     problem = operands.problem
-    return _tallest(problem) <= 8 or count_tiles(problem, 16, 128) < operands.backend.gpu.cores
+    if problem.sizes:
+        return _tallest(problem) <= 16
+    is_bound_by_memory = isinstance(problem.b, Packed) and problem.b.layout.format.element.bits == 8
+    return (
+        problem.m <= 8
+        or is_bound_by_memory
+        or count_tiles(problem, 16, 128) < operands.backend.gpu.cores
+    )
 
 
 def for_few_rows(operands: Operands) -> few_rows.Shape:
@@ -60,7 +67,15 @@ def for_few_rows(operands: Operands) -> few_rows.Shape:
     prefetch = min(PREFETCHED_BYTES // (total * layout.tile_bytes), 32)
     # A lone block takes its whole SM, or the next kernel's would come to lie two on some.
     room = gpu.shared_limit if rounds == 1 else gpu.shared_limit // 2 - _RESERVED
-    most_warps = 6 if rounds > 1 else 16 if panels * layout.format.element.bits <= 8 else 12
+    most_warps = (
+        4
+        if rounds > 2
+        else 6
+        if rounds > 1
+        else 16
+        if panels * layout.format.element.bits <= 8
+        else 12
+    )
     sizes = product((most_warps, min(most_warps, 8), 4), (3, 2))
     shapes = [few_rows.Shape(rows, panels, warps, 1, stages, prefetch) for warps, stages in sizes]
     return next((shape for shape in shapes if shape.shared_bytes(layout) <= room), shapes[-1])
@@ -74,8 +89,8 @@ def for_many_rows(operands: Operands) -> list[tuple[Shape, int]]:
     return list(distinct.values())[:OFFERED]
 
 
-def for_fp8(gpu: Gpu, problem: Problem, rows: int = 256) -> Shape:
-    shape = Shape(rows, 1, 1)
+def for_fp8(gpu: Gpu, problem: Problem) -> Shape:
+    shape = Shape(256, 1, 1)
     fitted = _fitted(
         gpu, problem, shape, sum(part.size for part in fp8.boxes(shape, problem.b.kind))
     )
@@ -170,10 +185,12 @@ def _can_copy_result(problem: Problem) -> bool:
 
 
 def _cycles(operands: Operands, shape: Shape, pieces: int) -> float:
-    """Fitted to about 1000 timings on an H100 and an H200; its pick is 1% off the best."""
+    """Fitted to about 1000 timings on an H100 and an H200; its pick is about 1% off the best."""
     problem, cores, ways = operands.problem, operands.backend.gpu.cores, shape.splits * pieces
     rounds = ceil_div(count_tiles(problem, shape.rows, shape.columns) * ways, cores)
     bits = problem.b.layout.format.element.bits if isinstance(problem.b, Packed) else 4
     multiplying, decoding = shape.rows * shape.columns / 32, shape.columns * (1 + bits / 4)
     steps, adding = ceil_div(problem.k, 64 * ways), shape.rows * shape.columns / 7 * (ways > 1)
-    return rounds * (steps * math.hypot(multiplying, decoding) + adding) + 8000 * (pieces > 1)
+    return rounds * (steps * (math.hypot(multiplying, decoding) + 32) + adding) + 8000 * (
+        pieces > 1
+    )

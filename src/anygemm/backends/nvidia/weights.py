@@ -20,7 +20,9 @@ from anygemm.lang import (
     bf16,
     f16,
     f32,
+    i16,
     lane,
+    maximum,
     u8,
     u32,
     vector,
@@ -167,7 +169,7 @@ class WeightTile:
         scale, type, count = self._layout.format.scale, self._type, self._layout.blocks_per_tile
         exponent = (self._error or 0) - self._shift
         assert isinstance(scale, NumberType)
-        in_pairs = type == bf16 or (scale != e8m0 and placing_error(scale, type) is not None)
+        in_pairs = scale == e8m0 or placing_error(scale, type) is not None
         if self._scale_bytes is None or count == 1 or not in_pairs:
             values = decode_ordinary_scale(self._scale_codes(half), scale)
             # Two steps, since each half of the exponent fits a float32.
@@ -199,11 +201,13 @@ def gather_bits(word: Value, moves: Moves) -> Value:
 
 def _scale_pair(word: Value, scale: NumberType, type: Type, exponent: Index) -> Value:
     """Bytes 0 and 2 of a word, each times 2**exponent."""
-    fields = (word & scale.magnitude_mask * 0x10001) << (type.mantissa_bits - scale.mantissa_bits)
+    codes, exponent = word & scale.magnitude_mask * 0x10001, exponent + type.bias - scale.bias
     if scale == e8m0:
-        return (fields + as_value(exponent).view(u32) * (0x10001 << type.mantissa_bits)).view(type)
+        if type == f16:  # the scale of a block of zeros may lie below its range
+            codes = maximum(codes.view(i16), (-as_value(exponent)).to(i16)).view(u32)
+        return ((codes + as_value(exponent).view(u32) * 0x10001) << type.mantissa_bits).view(type)
     assert isinstance(exponent, int)
-    pair, exponent = fields.view(type), exponent + type.bias - scale.bias
+    pair = (codes << (type.mantissa_bits - scale.mantissa_bits)).view(type)
     if exponent > type.bias:
         pair, exponent = pair * 2.0**type.bias, exponent - type.bias
     return pair * 2.0**exponent
