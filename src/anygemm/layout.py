@@ -56,7 +56,6 @@ class Layout:
     """Each row of a tile is a bit stream, as `pack` gives; the rows take turns, a chunk each."""
 
     format: Format
-    word_bytes: int = 4
     chunk_words: int = 1
 
     span: ClassVar[int] = 32
@@ -73,11 +72,11 @@ class Layout:
     def word_offset(self, row: Any, strand: Any, word: int) -> Any:
         """Bytes from the start of the tile."""
         chunk, within = divmod(word, self.chunk_words)
-        return ((chunk * PANEL + row) * self.chunk_words + within) * self.word_bytes
+        return ((chunk * PANEL + row) * self.chunk_words + within) * 4
 
     def chunk_offset(self, row: Any, column: Any) -> Any:
         """Bytes from the start of the panel, to the chunk that starts at that code."""
-        word = column % self.span * self.format.element.bits // (8 * self.word_bytes)
+        word = column % self.span * self.format.element.bits // 32
         chunks = word // self.chunk_words * self.word_offset(0, 0, self.chunk_words)
         return column // self.span * self.tile_bytes + chunks + self.word_offset(row, 0, 0)
 
@@ -88,7 +87,7 @@ class Layout:
     @property
     def words(self) -> int:
         """In a strand."""
-        return len(self.columns) * self.format.element.bits // (8 * self.word_bytes)
+        return len(self.columns) * self.format.element.bits // 32
 
     @property
     def tile_bytes(self) -> int:

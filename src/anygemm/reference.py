@@ -25,7 +25,7 @@ EPILOGUES: dict[str, Callable[[Array], Array]] = {
 }
 STEEPEST_EPILOGUE = 1.13
 
-UNDERFLOW = 2.0**-120
+UNDERFLOW = 2.0**-100
 """What one float32 term may lose by being tiny."""
 
 

@@ -231,6 +231,11 @@ class _Lowering:
             whole = self.compute(f"insertelement {text} {whole}, {element} {name}, i32 {i}")
         return whole
 
+    def op_pin(self, op: Op) -> str:
+        registers = "w" if "neon" in self.kernel.target.features else "v"
+        call = f'call {self.type(op.results[0].type)} asm sideeffect "", "={registers},0"'
+        return self.compute(f"{call}({self.typed(*op.operands)}) memory(inaccessiblemem: write)")
+
     # Control
 
     def op_variable(self, op: Op) -> str:

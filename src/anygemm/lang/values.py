@@ -187,6 +187,12 @@ def sqrt(x: Value) -> Value:
     return emit("sqrt", x.type, x)
 
 
+def pin(x: Value) -> Value:
+    """One CPU vector, worked out by this point. Left free, LLVM starts too much and spills."""
+    has_vectors = current().target.features & {"x86", "neon"}
+    return emit("pin", x.type, x) if has_vectors else x
+
+
 def shuffle(a: Value, b: Value, picks: Sequence[int]) -> Value:
     """Elements of `a` followed by `b`, by position."""
     if list(picks) == list(range(len(a))):

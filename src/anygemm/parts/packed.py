@@ -58,8 +58,7 @@ class PackedMatrix:
     # Codes
 
     def tile(self, row: Index, column: Index) -> Pointer:
-        word = Type("uint", 8 * self.layout.word_bytes)
-        return self.start.advance(self._tile_offset(row, column)).cast(word)
+        return self.start.advance(self._tile_offset(row, column)).cast(u32)
 
     def codes_from(self, row: Value, column: Index) -> tuple[Pointer, Value]:
         """The rest of a panel from a tile on, and its bytes: none or fewer if it is outside."""
@@ -78,13 +77,13 @@ class PackedMatrix:
 
     def load_words(self, row: Index, column: Index, strand: Index) -> Value:
         pointers = self.word_pointers(row, column, strand)
-        return vector([pointer.load(self.layout.chunk_words) for pointer in pointers]).to(u32)
+        return vector([pointer.load(self.layout.chunk_words) for pointer in pointers])
 
     def store_codes(self, row: Index, column: Index, strand: Index, codes: Value) -> None:
         words = move_bits(codes, _code_to_word_bits(self.layout), self.layout.words)
         chunks = words.split(self.layout.chunk_words)
         for pointer, chunk in zip(self.word_pointers(row, column, strand), chunks, strict=True):
-            pointer.store(chunk.to(pointer.type))
+            pointer.store(chunk)
 
     def store_row(self, row: Index, column: Index, strands: Sequence[Value]) -> None:
         """The codes of all strands of a tile's row. Where their words adjoin, they go together."""
@@ -172,4 +171,4 @@ class PackedMatrix:
 
 def _code_to_word_bits(layout: Layout) -> list[tuple[Bit, Bit]]:
     every = product(range(len(layout.columns)), range(layout.format.element.bits))
-    return [(bit, divmod(layout.bit(*bit), 8 * layout.word_bytes)) for bit in every]
+    return [(bit, divmod(layout.bit(*bit), 32)) for bit in every]

@@ -156,14 +156,12 @@ def encode_rows(index: Value, job: Job, rule: str | None, chooses_scales: bool) 
     )
     source = DenseMatrix.declare("x", job.dense, shape(), batch)
     target = PackedMatrix.declare("y", layout, shape(), batch)
-    x = _widened(source.load(row, column, layout.span, COLUMNS), job)
+    x = widened(source.load(row, column, layout.span, COLUMNS), job)
 
     length = math.gcd(format.block_length, layout.span)
     if chooses_scales:
         greatest = vector([_greatest_magnitude(block) for block in x.split(length)])
-        scales = scale_for(
-            greatest if _divides_exactly(x, format) else greatest.to(f64), format, rule
-        ).to(u32)
+        scales = scale_for(greatest, format, rule).to(u32)
         places = [target.scale_pointer(row, tile * len(scales) + i) for i in range(len(scales))]
         together = len(scales) if layout.scale_index(0, 1) == 1 else 1
         for place, codes in zip(places[::together], scales.split(together), strict=True):
@@ -172,7 +170,7 @@ def encode_rows(index: Value, job: Job, rule: str | None, chooses_scales: bool) 
         starts = range(0, layout.span, length)
         scales = vector([target.scale_of(row, column + at).load() for at in starts]).to(u32)
 
-    codes, strands = _encode(x, scales, target), []
+    codes, strands = encode_scaled(x, scales, target), []
     for strand in range(layout.strands):
         held = [strand * layout.strand_step + at for at in layout.columns]
         strands.append(
@@ -183,12 +181,13 @@ def encode_rows(index: Value, job: Job, rule: str | None, chooses_scales: bool) 
 
 
 def scale_for(greatest: Value, format: Format, rule: str | None) -> Value:
-    """The code, where there is no tensor scale. Only E8M0 may be chosen in float32."""
+    """The code, where there is no tensor scale."""
+    greatest = greatest if _divides_exactly(greatest, format) else greatest.to(f64)
     one = constant(1, greatest.type.element)
     return _or_nan(_first_choice(_usable(greatest), one, format, rule), greatest, format)
 
 
-def _encode(x: Value, scales: Value, target: PackedMatrix) -> Value:
+def encode_scaled(x: Value, scales: Value, target: PackedMatrix) -> Value:
     """The scales are of equal runs of x."""
     format, values = target.format, decode_scale(scales, target.format.scale)
 
@@ -236,13 +235,13 @@ def _load_granule(index: Value, job: Job, rule: str | None) -> tuple[Value, _Wor
     length = granule(format)
     piece, row, matrix = digits(index, ceil_div(columns, length), rows)
     source = DenseMatrix.declare("x", job.dense, shape(), batch_digits(matrix, job.batch_rank))
-    x = _widened(source.load(row, piece * length, length, COLUMNS), job)
+    x = widened(source.load(row, piece * length, length, COLUMNS), job)
     workspace = _Workspace.of(matrix, format, rule)
     block = workspace.block(row // format.block_rows, piece * length // format.block_length)
     return x, workspace, block
 
 
-def _widened(bits: Value, job: Job) -> Value:
+def widened(bits: Value, job: Job) -> Value:
     type: Type = f64 if job.dense.dtype in (dtypes.float64, dtypes.int32, dtypes.int64) else f32
     return widen(bits, job.dense.dtype, type)
 

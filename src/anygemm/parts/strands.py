@@ -10,7 +10,7 @@ from functools import reduce
 from operator import or_
 from typing import NamedTuple
 
-from anygemm.formats import FixedPointType, NumberType
+from anygemm.formats import FixedPointType, Format, NumberType
 from anygemm.lang import (
     COLUMNS,
     Pointer,
@@ -87,18 +87,24 @@ def raise_to(place: Pointer, x: Value) -> None:
 
 def note_strands(target: PackedMatrix, strands: Sequence[tuple[Value, Value]]) -> None:
     """Widens the header's range of exponents to take in these codes and their scales."""
-    format, lows, highs = target.format, [], []
+    groups = [_padded_to_power_of_two(slots) for slots in target.layout.scale_groups]
+    found = [
+        header_words(fold(or_, codes[slots]), scale, target.format)
+        for codes, scales in strands
+        for slots, scale in zip(groups, scales, strict=True)
+    ]
+    for word, candidates in enumerate(zip(*found, strict=True)):
+        raise_to(header(target.name) + word, reduce(maximum, candidates).to(u32))
+
+
+def header_words(any_code: Value, scales: Value, format: Format) -> tuple[Value, Value]:
+    """The least that the header may hold for blocks, given the OR of each one's codes."""
     mask = 0xFF if isinstance(format.element, FixedPointType) else format.element.magnitude_mask
-    for codes, scales in strands:
-        sizes = abs(decode_scale(scales, format.scale))
-        # Every subnormal counts as 2**-127, which is out of the ordinary already.
-        exponents = exponent_of(sizes)
-        highs += list(where(sizes != sizes, NOT_FINITE, exponents) + EXPONENT_ORIGIN)
-        for group, slots in enumerate(target.layout.scale_groups):
-            used = fold(or_, codes[_padded_to_power_of_two(slots)]) & mask != 0
-            lows.append(where(used & (sizes[group] > 0), EXPONENT_ORIGIN - exponents[group], 0))
-    for word, found in enumerate((lows, highs)):
-        raise_to(header(target.name) + word, reduce(maximum, found).to(u32))
+    sizes = abs(decode_scale(scales, format.scale))
+    # Every subnormal counts as 2**-127, which is out of the ordinary already.
+    exponents = exponent_of(sizes)
+    low = where((any_code & mask != 0) & (sizes > 0), EXPONENT_ORIGIN - exponents, 0)
+    return low, where(sizes != sizes, NOT_FINITE, exponents) + EXPONENT_ORIGIN
 
 
 def clear(index: Value) -> None:

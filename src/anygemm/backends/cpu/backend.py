@@ -9,8 +9,9 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from anygemm.backends import split
-from anygemm.backends.cpu import decode, few_rows, tiled
+from anygemm.backends.cpu import byte_dots, few_rows, quantize, tiled
 from anygemm.backends.cpu.chip import Cpu
+from anygemm.backends.cpu.decode import PairLayout
 from anygemm.backends.cpu.pool import MAX_THREADS, SCRATCH_BYTES, Pool
 from anygemm.backends.plan import Backend, Given, Launcher, Plan, Recipe, Signature, Step
 from anygemm.formats import Format, dtypes
@@ -28,10 +29,12 @@ from anygemm.lang import (
     minimum,
     round_up,
 )
-from anygemm.layout import Layout
+from anygemm.layout import PANEL, Layout
 from anygemm.operand import Arguments, Packed
 from anygemm.parts.decoding import is_ordinary, plain_decoding
 from anygemm.parts.product import CAREFUL, Decodings, count_tiles, tile_arguments
+from anygemm.parts.quantize import is_one_pass
+from anygemm.parts.strands import Job
 from anygemm.problem import Problem
 
 INDICES_PER_TASK = 4096
@@ -39,7 +42,6 @@ WORTH_A_THREAD = 1 << 19
 """Multiply-adds. Handing over fewer takes longer than doing them."""
 PACKING_COST = 12
 """Of one element, in multiply-adds."""
-FEW_ROWS = 24
 
 
 def default_threads() -> int:
@@ -56,19 +58,23 @@ class CpuBackend(Backend):
         self.threads = default_threads()
 
     def layout(self, format: Format) -> Layout:
-        return decode.layout(format)
+        return PairLayout(format)
 
     def solutions(self, problem: Problem) -> Iterator[Plan]:
         ways = (problem, problem.transposed())
         streaming = [way for way in ways if _can_stream(way)]
         streaming.sort(key=lambda way: way.m)
-        prefers_streaming = bool(streaming) and streaming[0].rows_together <= FEW_ROWS
+        prefers_streaming = bool(streaming) and streaming[0].rows_together <= few_rows.most_rows(
+            self.cpu
+        )
         # Only the shape decides, so that the number of threads never changes a bit.
         one_task = math.prod(problem.batch) * problem.m * problem.n <= 64 * 64
         if one_task and problem.k >= 1 << 16 and split.can_split(problem, 16):
             yield split.split_k(self, problem, 16, self._tiled)
         if prefers_streaming:
             yield self._few_rows(streaming[0])
+        if _decodings(problem) and byte_dots.can_multiply(self.cpu, problem.kind):
+            yield self._byte_dots(problem)
         yield self._tiled(problem)
         if streaming and not prefers_streaming:
             yield self._few_rows(streaming[0])
@@ -81,6 +87,17 @@ class CpuBackend(Backend):
     ) -> Step:
         recipe = Recipe(_each, (self.cpu, work, settings))
         return Step(recipe, ceil_div(count, INDICES_PER_TASK), arguments | {"count": count})
+
+    def quantizer(
+        self, job: Job, rule: str | None, matrices: int, arguments: Arguments
+    ) -> Step | None:
+        if not is_one_pass(job.layout, rule):
+            return None
+        panels = matrices * ceil_div(arguments["rows"], PANEL)
+        pieces = panels * ceil_div(arguments["columns"], quantize.COLUMNS_PER_TASK)
+        threads = min(self.threads, ceil_div(panels * PANEL * arguments["columns"], 1 << 16))
+        recipe = Recipe(quantize.quantize, (self.cpu, job, rule))
+        return Step(recipe, pieces, arguments | {"threads": threads})
 
     def launcher(self, step: Step) -> Launcher:
         function, signature = _compiled(step.recipe)
@@ -116,6 +133,14 @@ class CpuBackend(Backend):
             f"sums in {type} registers, tasks of {rows} x {columns}, {threads} threads"
         )
         return Plan("tiled", summary, (_step(recipe, problem, rows, columns, threads),))
+
+    def _byte_dots(self, problem: Problem) -> Plan:
+        problem = problem if problem.d.kind.axis == COLUMNS else problem.transposed()
+        sizes, threads = byte_dots.blocking(self.cpu), self._threads_for(problem)
+        rows, columns = _task_shape(problem, sizes, threads)
+        recipe = Recipe(byte_dots.byte_dots, (self.cpu, problem.kind, _decodings(problem), sizes))
+        summary = f"{self.cpu.name}, integer sums, tasks of {rows} x {columns}, {threads} threads"
+        return Plan("byte_dots", summary, (_step(recipe, problem, rows, columns, threads),))
 
     def _few_rows(self, problem: Problem) -> Plan:
         registers = few_rows.register_tile(self.cpu, min(problem.rows_together, few_rows.MAX_ROWS))

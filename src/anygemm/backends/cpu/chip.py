@@ -30,8 +30,9 @@ def host() -> Cpu:
     triple, name, features = llvm.host()
     if not triple.startswith("x86_64"):
         is_arm = triple.startswith(("aarch64", "arm64"))
-        has = frozenset({"neon", "f16"} if is_arm else ())
-        return Cpu("neon" if is_arm else "baseline", Target(triple, name, features=has), 16, 32)
+        if is_arm:
+            return neon(triple, name, dots=bool(features.get("dotprod")))
+        return Cpu("baseline", Target(triple, name), 16, 32)
 
     cap = os.environ.get("ANYGEMM_X86") or "avx512"
     if cap not in _X86_LEVELS:
@@ -43,6 +44,11 @@ def host() -> Cpu:
     return x86(usable[-1], triple, name, flags)
 
 
+def neon(triple: str, name: str, dots: bool) -> Cpu:
+    features = frozenset({"neon", "f16", *["dotprod"] * dots})
+    return Cpu("neon", Target(triple, name, "+dotprod" * dots, features), 16, 32)
+
+
 def x86(level: str, triple: str, name: str = "", llvm_features: str = "") -> Cpu:
     generic, vector_bytes, registers = {
         "baseline": ("x86-64", 16, 16),
@@ -51,5 +57,7 @@ def x86(level: str, triple: str, name: str = "", llvm_features: str = "") -> Cpu
     }[level]
     # No "bf16": the x86 conversion flushes subnormals.
     features = {"x86", *_X86_LEVELS[level], *(("f16",) if level != "baseline" else ())}
+    if ("+avx512vnni" if level == "avx512" else "+avxvnni") in llvm_features.split(","):
+        features.add("vnni")
     target = Target(triple, name or generic, llvm_features, frozenset(features))
     return Cpu(level, target, vector_bytes, registers)

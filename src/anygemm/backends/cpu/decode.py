@@ -1,85 +1,171 @@
-"""Decodes a quantized tile a column at a time, with one row in each lane."""
+"""The CPU's layout for quantized weights, and their decoding.
+
+A vector load gives each lane a word of its own row. The word's low half belongs to the even
+columns and its high half to the odd ones, so one 16-bit operation treats a pair of columns.
+Four-bit codes are looked up. A longer one, with its fields put where a float16 has its own,
+converts to its value over a fixed power of two, which the scale then takes on.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from dataclasses import dataclass
 
-import numpy as np
-
-from anygemm.backends.cpu.instructions import look_up, look_up_bits
-from anygemm.formats import Format, NumberType
-from anygemm.lang import Index, Value, current, f16, f32, f64, i16, minimum, u32, vector
+from anygemm.backends.cpu.instructions import look_up_bytes, look_up_floats
+from anygemm.lang import (
+    Index,
+    Value,
+    current,
+    f16,
+    f32,
+    f64,
+    i16,
+    i32,
+    minimum,
+    shuffle,
+    u8,
+    u16,
+    u32,
+    vector,
+)
 from anygemm.layout import PANEL, Layout
 from anygemm.parts.decoding import placing_error
 from anygemm.parts.factors import PackedFactor
 from anygemm.parts.numbers import decode, decode_finite, decode_ordinary_scale, decode_scale
-from anygemm.parts.packed import PackedMatrix
 
 
-def layout(format: Format) -> Layout:
-    """A vector load gives each lane a word of its own row."""
-    return Layout(format, word_bytes=1 if format.element.bits == 8 else 4)
+@dataclass(frozen=True)
+class PairLayout(Layout):
+    def bit(self, slot: int, bit: int) -> int:
+        word, place = divmod(self.start(slot // 2) + bit, 16)
+        return 32 * word + 16 * (slot % 2) + place
+
+    def start(self, pair: int) -> int:
+        """In a stream of halves. Low nibbles come first, since they are looked up together."""
+        bits = self.format.element.bits
+        return pair // 4 * 16 + (0, 8, 4, 12)[pair % 4] if bits == 4 else pair * bits
 
 
-def tile_columns(factor: PackedFactor, row: Index, column: Index, lanes: int) -> Iterator[Value]:
-    """The values of each column in turn, at a stored row and column."""
-    matrix, format = factor.matrix, factor.matrix.format
-    element, careful = format.element, factor.decoding is None
-    words = matrix.word_pointers(row, column, 0)
-    correction = None if careful else _correction_through_f16(element)
-    for slots in matrix.layout.scale_groups:
-        codes = _scale_codes(matrix, row, column + slots[0], lanes)
-        if careful:
-            scales = decode_scale(codes, format.scale).to(f64)
-        else:
-            scales = decode_ordinary_scale(codes, format.scale) * (correction or 1.0)
-        for slot in slots:
-            word, bit = divmod(matrix.layout.bit(slot, 0), words[0].type.bits)
-            raw = words[word].load(lanes)
-            if correction:
-                yield _through_f16(raw, element) * scales
-                continue
-            codes = raw.to(u32) >> bit
-            if bit + element.bits > 32:
-                codes |= words[word + 1].load(lanes) << (32 - bit)
-            yield (decode(codes, element).to(f64) if careful else _values(codes, element)) * scales
+class StoredTile:
+    """`lanes` rows of a stored tile."""
 
+    def __init__(self, factor: PackedFactor, row: Index, column: Index, lanes: int) -> None:
+        self._matrix, self._row, self._column, self._lanes = factor.matrix, row, column, lanes
+        self._element, self._careful = factor.matrix.format.element, factor.decoding is None
+        self._words = factor.matrix.word_pointers(row, column, 0)
+        features = frozenset() if self._careful else current().target.features
+        self._decode, self._error, self._order = self._by_arithmetic, 0, list(range(lanes))
+        if self._element.bits == 4 and "avx512f" in features:
+            self._decode = self._by_float_table
+        elif self._element.bits == 4 and features & {"avx2", "neon"}:
+            # Bytes interleave within 128 bits, which leaves two of those four rows in each vector.
+            self._decode, self._order = (
+                self._by_byte_tables,
+                sorted(self._order, key=lambda r: r & 2),
+            )
+        elif "f16" in features and (error := placing_error(self._element, f16)) is not None:
+            self._decode, self._error = self._as_float16, error
+        self._scales: dict[int, Value] = {}
 
-def _scale_codes(matrix: PackedMatrix, row: Index, column: Index, lanes: int) -> Value:
-    format = matrix.format
-    if format.block_rows == 1:
-        block = (
-            column
-            if matrix.layout.span % format.block_length == 0
-            else minimum(column, matrix.shape[1] - 1)
+    def pairs(self, pair: int) -> list[Value]:
+        """Two columns' elements, short of their scales, as two vectors: see `by_rows`."""
+        assert isinstance(self._matrix.layout, PairLayout)
+        return self._decode(*divmod(self._matrix.layout.start(pair), 16))
+
+    def scales(self, slot: int) -> Value:
+        """Of a column, with a row in each lane."""
+        first = next(group[0] for group in self._matrix.layout.scale_groups if slot in group)
+        if first not in self._scales:
+            codes, type = self._scale_codes(self._column + first), self._matrix.format.scale
+            if self._careful:
+                values = decode_scale(codes, type).to(f64)
+            else:
+                values = decode_ordinary_scale(codes, type) * 2.0**self._error
+            self._scales[first] = values.repeat(self._lanes)
+        return self._scales[first]
+
+    def scaled_pairs(self, pair: int) -> list[Value]:
+        even, odd = self.scales(2 * pair), self.scales(2 * pair + 1)
+        order = [row + side * self._lanes for row in self._order for side in range(2)]
+        return [
+            x * scales
+            for x, scales in zip(
+                self.pairs(pair), shuffle(even, odd, order).split(self._lanes), strict=True
+            )
+        ]
+
+    def whole_numbers(self, pair: int) -> list[Value]:
+        """Two columns' elements in units of the least, with a row in each lane."""
+        unit = self._element.min_positive / 2.0**self._error
+        return [(x * (1 / unit)).to(i32) for x in self.by_rows(*self.pairs(pair))]
+
+    def scale_of_unit(self, slot: int) -> Value:
+        return self.scales(slot) * (self._element.min_positive / 2.0**self._error)
+
+    def columns(self, pair: int) -> list[Value]:
+        """Two columns' values, with a row in each lane."""
+        return [
+            x * self.scales(2 * pair + i) for i, x in enumerate(self.by_rows(*self.pairs(pair)))
+        ]
+
+    def by_rows(self, first: Value, second: Value) -> list[Value]:
+        """From two vectors in which each row has two lanes, to the even and the odd column's."""
+        lanes = [2 * self._order.index(row) for row in range(self._lanes)]
+        return [shuffle(first, second, [lane + side for lane in lanes]) for side in range(2)]
+
+    def _by_float_table(self, word: int, place: int) -> list[Value]:
+        table = self._element.values[:16].tolist()
+        return [look_up_floats(table, x >> place) for x in self._halves(word).to(u32).split(16)]
+
+    def _by_byte_tables(self, word: int, place: int) -> list[Value]:
+        """A value is two bytes over two of zeros. Each look-up serves two pairs of columns."""
+        table = self._element.values[:16].astype("<f4").tobytes()
+        codes = (self._halves(word) >> place % 8).view(u8) & 15
+        low, high = (look_up_bytes(table[byte::4], codes) for byte in (2, 3))
+        picks = [
+            4 * row + byte + side
+            for row in self._order
+            for byte in range(4)
+            for side in (0, len(low))
+        ]
+        both = shuffle(low, high, picks).view(u32).split(self._lanes)
+        return [(x & 0xFFFF0000 if place // 8 else x << 16).view(f32) for x in both]
+
+    def _as_float16(self, word: int, place: int) -> list[Value]:
+        element = self._element
+        # The sign, shifted down, fills the exponent bits that the element lacks.
+        placed = self._at_top(word, place).view(i16) >> (5 - element.exponent_bits)
+        placed &= 0x8000 | element.magnitude_mask << (f16.mantissa_bits - element.mantissa_bits)
+        return [x.to(f32) for x in placed.view(f16).split(self._lanes)]
+
+    def _by_arithmetic(self, word: int, place: int) -> list[Value]:
+        element = self._element
+        codes = (self._at_top(word, place) >> (16 - element.bits)).to(u32).split(self._lanes)
+        return [
+            decode(x, element).to(f64) if self._careful else decode_finite(x, element)
+            for x in codes
+        ]
+
+    def _at_top(self, word: int, place: int) -> Value:
+        """Codes in the top bits of their halves. One may go on in the next word."""
+        spare = 16 - place - self._element.bits
+        if spare < 0:
+            return self._halves(word) >> -spare | self._halves(word + 1) << (16 + spare)
+        return self._halves(word) << spare
+
+    def _halves(self, word: int) -> Value:
+        return self._words[word].load(self._lanes).view(u16)
+
+    def _scale_codes(self, column: Index) -> Value:
+        matrix, format = self._matrix, self._matrix.format
+        if format.block_rows == 1:
+            if matrix.layout.span % format.block_length:
+                column = minimum(column, matrix.shape[1] - 1)
+            return (
+                matrix.scale_pointer(self._row, column // format.block_length)
+                .load(self._lanes)
+                .to(u32)
+            )
+        distinct = 1 if format.block_rows % PANEL == 0 else self._lanes
+        return vector([matrix.scale_of(self._row + i, column).load() for i in range(distinct)]).to(
+            u32
         )
-        return matrix.scale_pointer(row, block // format.block_length).load(lanes).to(u32)
-    distinct = 1 if format.block_rows % PANEL == 0 else lanes
-    return vector([matrix.scale_of(row + i, column).load() for i in range(distinct)]).to(u32)
-
-
-def _values(codes: Value, element: NumberType) -> Value:
-    """Bits above the code are ignored."""
-    bits = element.values.astype(np.float32).view(np.uint32).tolist()
-    room = look_up_bits(len(codes))
-    if element.bits <= room:
-        return look_up(bits[: 1 << element.bits], codes).view(f32)
-    if element.magnitude_bits > room:
-        return decode_finite(codes, element)
-    # Shifting the sign into place brings the magnitude along, so the table cancels that.
-    up = 32 - element.bits
-    table = [bits[code] ^ code << up for code in range(1 << element.magnitude_bits)]
-    return (look_up(table, codes) ^ codes << up).view(f32)
-
-
-def _correction_through_f16(element: NumberType) -> float | None:
-    error = placing_error(element, f16)
-    usable = element.bits == 8 and error is not None and "f16" in current().target.features
-    return 2.0 ** (error or 0) if usable else None
-
-
-def _through_f16(codes: Value, element: NumberType) -> Value:
-    """Sign extension fills the exponent bits that the element lacks; the mask clears them."""
-    up = f16.mantissa_bits - element.mantissa_bits
-    placed = codes.view(codes.type.signed).to(i16) << up & (0x8000 | element.magnitude_mask << up)
-    return placed.view(f16).to(f32)

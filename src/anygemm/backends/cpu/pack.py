@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from anygemm.backends.cpu.decode import tile_columns
+from anygemm.backends.cpu.decode import StoredTile
 from anygemm.lang import (
     COLUMNS,
     ROWS,
@@ -94,7 +94,8 @@ def _decode_tiles(factor: PackedFactor, origin: Pair, size: Pair, buffer: Buffer
     )
     lanes_lie_along = COLUMNS if factor.transposed else ROWS
     with loop(0, rows, lanes) as row, loop(0, columns, span) as column:
-        decoded = tile_columns(factor, top + row, left + column, lanes)
+        tile = StoredTile(factor, top + row, left + column, lanes)
+        decoded = (values for pair in range(span // 2) for values in tile.columns(pair))
         for first in range(0, span, lanes):
             square = (next(decoded).to(buffer.type) for _ in range(lanes))
             if lanes_lie_along == buffer.axis:

@@ -9,7 +9,6 @@ from anygemm.lang import (
     Pointer,
     Type,
     Value,
-    Variable,
     i32,
     loop,
     otherwise,
@@ -20,7 +19,6 @@ from anygemm.lang import (
 )
 from anygemm.parts.product import Tile
 
-Accumulators = list[list[Variable]]
 CACHE_LINE = 64
 
 
@@ -39,17 +37,14 @@ class Sums:
         count = self._band * -(-limit[0] // self.rows)
         self._start = shared(u32 if whole else vector.element, count, align=CACHE_LINE)
 
-    def accumulators(self, rows: int) -> Accumulators:
-        return [[Variable(0, self.vector) for _ in range(self.vectors)] for _ in range(rows)]
-
     def prefetch(self, row: Index, column: Index) -> None:
         first = self._at(row, column)
         for offset in range(0, self.rows * self.vectors * self.vector.size, CACHE_LINE):
             prefetch(first.advance(offset), level=2)
 
-    def add(self, row: Index, column: Index, accumulators: Accumulators, is_first: Value) -> None:
+    def add(self, row: Index, column: Index, sums: list[list[Value]], is_first: Value) -> None:
         first, lanes = self._at(row, column), self.vector.length
-        values = [accumulator.value for line in accumulators for accumulator in line]
+        values = [x for line in sums for x in line]
         values = [x.to(i32).view(u32) if self.whole else x for x in values]
         with when(is_first):
             for i, x in enumerate(values):

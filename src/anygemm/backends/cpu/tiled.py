@@ -1,8 +1,8 @@
 """The general CPU product: packed panels around a register tile.
 
 A task owns a block of D and shares nothing. For each block of K it packs its part of B,
-which then stays in L2, and takes A a strip at a time; a few rows of that stay in L1 while
-B streams past them.
+and takes A a strip at a time. The strip stays in L2, and streams past each panel of B while
+that stays in L1.
 """
 
 from __future__ import annotations
@@ -10,8 +10,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from anygemm.backends.cpu.chip import Cpu
+from anygemm.backends.cpu.instructions import prefetch
 from anygemm.backends.cpu.pack import Buffer, pack
-from anygemm.backends.cpu.sums import CACHE_LINE, Accumulators, Sums
+from anygemm.backends.cpu.sums import CACHE_LINE, Sums
 from anygemm.formats import dtypes
 from anygemm.lang import (
     COLUMNS,
@@ -20,6 +21,7 @@ from anygemm.lang import (
     Pointer,
     Type,
     Value,
+    Variable,
     argument,
     block,
     fma,
@@ -50,7 +52,7 @@ class Blocking(NamedTuple):
 
 def blocking(cpu: Cpu, type: Type) -> Blocking:
     # Two vectors of B and one broadcast of A leave the other registers for sums.
-    return Blocking(12 if cpu.registers == 32 else 6, 2, 256, 16 * STRIP, 2048 // type.size)
+    return Blocking(12 if cpu.registers == 32 else 6, 2, 384, 11 * STRIP, 1024)
 
 
 def tiled(cpu: Cpu, kind: ProblemKind, decodings: Decodings, type: Type, sizes: Blocking) -> Kernel:
@@ -85,29 +87,35 @@ def tiled(cpu: Cpu, kind: ProblemKind, decodings: Decodings, type: Type, sizes: 
             with loop(0, rows, STRIP) as strip:
                 strip_rows = round_up(minimum(rows - strip, STRIP), tile_rows // 3)
                 pack(tile.a, (tile.row + strip, k), (strip_rows, depth), a)
-                with loop(0, strip_rows, tile_rows) as i:
-                    held_at = where(is_first & is_last, 0, strip + i)
-                    height = minimum(strip_rows - i, tile_rows)
+                held_at = where(is_first & is_last, 0, strip)
+                with loop(0, columns, tile_columns) as j, loop(0, strip_rows, tile_rows) as i:
+                    sums.prefetch(held_at + i, j)
+                    # Each register tile fetches its share of the next panel of B.
+                    ahead = b.at(j + tile_columns, i * sizes.depth // STRIP)
                     for some in (tile_rows, tile_rows * 2 // 3, tile_rows // 3):
-                        with when(height == some), loop(0, columns, tile_columns) as j:
-                            sums.prefetch(held_at, j)
-                            accumulators = sums.accumulators(some)
-                            _multiply(accumulators, a.at(i, 0), a_pitch, b.at(j, 0), depth)
-                            sums.add(held_at, j, accumulators, is_first)
-                    with when(is_last):
-                        sums.finish(tile, held_at, strip + i, height, columns)
+                        with when(minimum(strip_rows - i, tile_rows) == some):
+                            rows_of_a = [a.at(i, 0) + r * a_pitch for r in range(some)]
+                            products = _multiply(rows_of_a, b.at(j, 0), ahead, depth, vector, sizes)
+                            sums.add(held_at + i, j, products, is_first)
+                with when(is_last), loop(0, strip_rows, tile_rows) as i:
+                    sums.finish(
+                        tile, held_at + i, strip + i, minimum(rows - strip - i, tile_rows), columns
+                    )
     return kernel
 
 
 def _multiply(
-    accumulators: Accumulators, a: Pointer, a_pitch: int, b: Pointer, depth: Value
-) -> None:
-    vectors, lanes = len(accumulators[0]), accumulators[0][0].type.length
+    a: list[Pointer], b: Pointer, ahead: Pointer, depth: Value, vector: Type, sizes: Blocking
+) -> list[list[Value]]:
+    count, lanes = sizes.tile_vectors, vector.length
+    sums = [[Variable(0, vector) for _ in range(count)] for _ in a]
     with loop(0, depth, UNROLL) as k:
-        a_now, b_now = a + k, b + k * (vectors * lanes)
+        prefetch(ahead.advance(k * (count * vector.size * sizes.tile_rows // STRIP)), level=2)
+        b_now = b + k * (count * lanes)
         for step in range(UNROLL):
-            columns = [(b_now + (step * vectors + v) * lanes).load(lanes) for v in range(vectors)]
-            for i, row in enumerate(accumulators):
-                x = a_now[i * a_pitch + step].repeat(lanes)
-                for accumulator, column in zip(row, columns, strict=True):
-                    accumulator.value = fma(x, column, accumulator.value)
+            columns = [(b_now + (step * count + v) * lanes).load(lanes) for v in range(count)]
+            for row, line in zip(a, sums, strict=True):
+                x = (row + k)[step].repeat(lanes)
+                for total, column in zip(line, columns, strict=True):
+                    total.value = fma(x, column, total.value)
+    return [[total.value for total in line] for line in sums]

@@ -30,7 +30,6 @@ from anygemm.lang import (
     ceil_div,
     constant,
     f32,
-    f64,
     from_lane,
     i64,
     lane,
@@ -120,7 +119,7 @@ def quantize_rows(gpu: Gpu, job: Job) -> Kernel:
             size = reduce(maximum, (maxima[warp * PANEL + i] for warp in range(ROW_WARPS))).view(
                 f32
             )
-            code = scale_for(size.to(f64), target.format, None)
+            code = scale_for(size, target.format, None)
             with when(thread() // 4 == lane() // 4):
                 target.scale_pointer(row + i, 0).store(code.view(u32))
             _widen_range(low, high, code, size, target.format)

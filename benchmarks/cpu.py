@@ -1,0 +1,190 @@
+"""Every CPU figure in docs/performance.md, on one thread and on all. Needs PyTorch and torchao.
+
+Usage: python benchmarks/cpu.py OUT.json [SECTION ...]
+"""
+
+import json
+import sys
+import time
+from itertools import product
+from pathlib import Path
+
+import ggml_peer
+import numpy as np
+import torch
+
+import anygemm as ag
+from anygemm.bench import (
+    Result,
+    Rival,
+    Timing,
+    Workload,
+    describe_machine,
+    measure,
+    race,
+    use_threads,
+)
+from anygemm.bench.workload import Operands
+
+FORMATS = ("mxfp4", "nvfp4", "mxfp6", "mxfp8")
+
+
+def measured(workloads):
+    return (measure(workload, "cpu", more_peers=[ggml_peer.rivals]) for workload in workloads)
+
+
+def sample():
+    return measured(
+        Workload(960, 1024, 1024, layouts="cc", bias=True, step=step) for step in (1, 2)
+    )
+
+
+def dense(sizes=(256, 1024, 4096)):
+    every = product(("float32", "float64"), sizes, ("rr", "rc", "cr", "cc"))
+    return measured(Workload(n, n, n, type, type, layouts) for type, n, layouts in every)
+
+
+def other_types():
+    """Each beside our own float32, on as many real operations."""
+    for type in ("bfloat16", "float16", "complex64"):
+        workloads = (
+            Workload(1024, 1024, 1024, type, type, "rr"),
+            Workload(1024, 1024, 1024, layouts="rr"),
+        )
+        operands = [Operands(workload, "cpu") for workload in workloads]
+        rivals = {
+            name: x.ours(False)["anygemm"]
+            for name, x in zip(("anygemm", "own float32"), operands, strict=True)
+        }
+        error, times = (
+            operands[0].checker()("anygemm", rivals["anygemm"].call(0)),
+            race(rivals, "cpu"),
+        )
+        own = Timing(times["own float32"] * (4 if type == "complex64" else 1), 0)
+        yield Result(
+            str(workloads[0]),
+            "",
+            0,
+            {"anygemm": Timing(times["anygemm"], error), "own float32": own},
+        )
+
+
+def one_row():
+    return measured(Workload(1, 8192, 8192, "float32", format) for format in FORMATS)
+
+
+def some_rows():
+    every = product(FORMATS, (2, 4, 8, 16, 32, 64, 256, 1024))
+    return measured(Workload(m, 4096, 4096, "float32", format) for format, m in every)
+
+
+def both_narrow():
+    return measured(Workload(2048, 2048, 2048, format, format) for format in ("mxfp4", "mxfp6"))
+
+
+def cliffs():
+    cube = (4096, 4096, 4096)
+    custom = ag.Format("e2m1", "ue5m3", 32), ag.Format("e3m2", "float32", 24)
+    return measured(
+        [
+            Workload(*cube, "float32", "mxfp4", "rr"),
+            *(Workload(*cube, "float32", format) for format in custom),
+            Workload(512, 512, 512, layouts="rr", batch=(64,)),
+        ]
+    )
+
+
+def quantize():
+    from torchao.prototype.mx_formats.mx_tensor import MXTensor
+
+    x = torch.randn(4096, 4096)
+    for format, element in (
+        ("mxfp4", torch.float4_e2m1fn_x2),
+        ("mxfp6", "fp6_e2m3"),
+        ("mxfp8", torch.float8_e4m3fn),
+    ):
+        rivals = {
+            "anygemm": Rival(lambda i, format=format: ag.quantize(x, format, rule="floor")),
+            "torchao": Rival(lambda i, element=element: MXTensor.to_mx(x, element, 32)),
+        }
+        assert torch.equal(*(rival.call(0).dequantize(torch.float32) for rival in rivals.values()))
+        yield Result(
+            f"quantize {format}",
+            "",
+            0,
+            {name: Timing(t, 0) for name, t in race(rivals, "cpu").items()},
+        )
+
+
+def overhead():
+    a, b = np.random.default_rng(0).standard_normal((2, 8, 8), np.float32)
+    np.testing.assert_allclose(ag.gemm(a, b), a @ b, atol=1e-5)
+    rivals = {
+        name: Rival(lambda i, multiply=multiply: [multiply(a, b) for _ in range(100)])
+        for name, multiply in (("anygemm", ag.gemm), ("NumPy", np.matmul))
+    }
+    yield Result(
+        "8 x 8 x 8", "", 1024, {name: Timing(t / 100, 0) for name, t in race(rivals, "cpu").items()}
+    )
+
+
+def between_torch():
+    """Only our calls are timed, with and without a parallel PyTorch operation before each."""
+    x, other = torch.randn(1, 4096), torch.randn(256, 1024)
+    weights = [ag.quantize(torch.randn(4096, 4096), "mxfp4").T for _ in range(12)]
+    laps = {"anygemm": [], "alone": []}
+    for _, name in product(range(9), laps):
+        time.sleep(0.25)
+        total = 0
+        for w in weights * 4:
+            if name == "anygemm":
+                torch.nn.functional.silu(other)
+            start = time.perf_counter()
+            ag.gemm(x, w)
+            total += time.perf_counter() - start
+        laps[name].append(total / len(weights) / 4)
+    yield Result(
+        "between PyTorch operations",
+        "",
+        0,
+        {k: Timing(float(np.median(v)), 0) for k, v in laps.items()},
+    )
+
+
+SECTIONS = {
+    f.__name__: f
+    for f in (
+        sample,
+        dense,
+        other_types,
+        one_row,
+        some_rows,
+        both_narrow,
+        cliffs,
+        quantize,
+        overhead,
+        between_torch,
+    )
+}
+
+
+def main(path, *names):
+    report = {"machine": describe_machine("cpu")}
+    for threads, name in product(sorted({1, ag.get_num_threads()}), names or SECTIONS):
+        use_threads(threads)
+        results = report[f"{name}, {threads} threads"] = []
+        for result in SECTIONS[name]():
+            results.append(result.as_json())
+            ours = result.timings["anygemm"].seconds
+            ratios = (
+                f"{rival} {t.seconds / ours:.2f}x" for rival, t in list(result.timings.items())[1:]
+            )
+            print(
+                f"{threads}: {result.workload}: {ours * 1e3:.3f} ms, {', '.join(ratios)}",
+                flush=True,
+            )
+        Path(path).write_text(json.dumps(report, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
