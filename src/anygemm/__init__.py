@@ -2,6 +2,7 @@
 
 from anygemm.api import explain, gemm, get_num_threads, grouped_gemm, set_num_threads, solutions
 from anygemm.backends.plan import Plan
+from anygemm.checkpoints import load, save
 from anygemm.formats import (
     FORMATS,
     Format,
@@ -45,8 +46,10 @@ __all__ = [
     "get_num_threads",
     "grouped_gemm",
     "int8",
+    "load",
     "pack",
     "quantize",
+    "save",
     "set_num_threads",
     "solutions",
     "ue4m3",

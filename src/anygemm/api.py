@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import operator
 from collections.abc import Callable
 from functools import cached_property, lru_cache
@@ -191,7 +192,9 @@ def _multiply(
     options = _PLAIN if is_plain else _options(out_dtype, epilogue, device, solution)
     call = _prepared(x[0], y[0], z[0], d[0], groups[0], p[0], q[0], *options)
     if call.needs_gradient and _records_gradients():
-        raise ValueError("an operand requires gradients; call under torch.no_grad(), or detach it")
+        return importlib.import_module("anygemm.torch.gradients").multiply(
+            a, b, c, out, sizes, alpha, beta, out_dtype, epilogue, device, solution
+        )
     if sizes is not None and groups.spec.device == "cpu":
         check_group_sizes(as_numpy(groups), call.problem.m)
     if call.moves:

@@ -247,6 +247,13 @@ def as_numpy(host: View) -> NDArray[Any]:
     return np.asarray(_Memory(interface, host.owner)).view(spec.dtype)
 
 
+def to_torch(array: NDArray[Any], device: str = "cpu") -> Any:
+    """On the CPU, it is the same memory. PyTorch takes none of ml_dtypes' types by itself."""
+    torch = importlib.import_module("torch")
+    bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
+    return bits.view(getattr(torch, array.dtype.name)).to(device.replace("hip", "cuda"))
+
+
 class _Memory:
     def __init__(self, interface: dict[str, Any], owner: Any) -> None:
         self.__array_interface__, self.owner = interface, owner

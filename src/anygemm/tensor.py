@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anygemm.arrays import NUMPY, Library, Shape, Spec, View, as_numpy, library_named, view
+from anygemm.arrays import NUMPY, TORCH, Library, Shape, Spec, View, as_numpy, library_named, view
 from anygemm.backends import conversions
 from anygemm.backends.plan import Given
 from anygemm.dispatch import Site, device_name, site, to_numpy
@@ -35,6 +35,7 @@ class QuantizedTensor:
     """Codes and scales in a layout that suits their device. It never changes."""
 
     __array_ufunc__ = None
+    requires_grad = False
 
     def __init__(self, matrices: Packed, buffer: View, library: Library, is_vector: bool) -> None:
         """Private: use `quantize`, `from_codes` or `from_packed`."""
@@ -61,6 +62,11 @@ class QuantizedTensor:
     @property
     def device(self) -> str:
         return self._view.spec.device
+
+    @property
+    def dtype(self) -> Any:
+        """What `dequantize` gives by default: its library's float32."""
+        return sys.modules["torch"].float32 if self._library is TORCH else dtypes.float32
 
     @property
     def axis(self) -> int:
@@ -91,6 +97,18 @@ class QuantizedTensor:
 
     def __rmatmul__(self, other: Any) -> Any:
         return _gemm()(other, self)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, arguments: Any, options: Any = None
+    ) -> Any:
+        """For modules that use a layer's weight themselves."""
+        if function.__name__ == "matmul" and not options:
+            return _gemm()(*arguments)
+        if function.__name__ != "linear":
+            return NotImplemented
+        named = dict(zip(("input", "weight", "bias"), arguments, strict=False)) | (options or {})
+        return _gemm()(named["input"], named["weight"].T, named.get("bias"))
 
     def __array__(self, *arguments: Any, **options: Any) -> Any:
         raise TypeError("a QuantizedTensor does not expand by itself; call dequantize()")
@@ -284,6 +302,13 @@ def _quantizer(
     return matrices, allocate, place.runner(plan), place
 
 
+def in_library(tensor: QuantizedTensor, library: Library, device: str) -> QuantizedTensor:
+    """Its memory is shared if it is there already, and so may be another library's."""
+    return QuantizedTensor(tensor._matrices, tensor._view.owner, library, tensor.ndim == 1).to(
+        device
+    )
+
+
 def forget_plans() -> None:
     _quantizer.cache_clear()
 
@@ -417,8 +442,7 @@ def _rebuild(
     name: str,
 ) -> QuantizedTensor:
     host = QuantizedTensor.from_packed(data, scales, format, shape, outer, axis=axis)
-    library = library_named(name)
-    return QuantizedTensor(host._matrices, host._view.owner, library, host.ndim == 1).to(device)
+    return in_library(host, library_named(name), device)
 
 
 def _full_index(index: Any, shape: Shape, full_shape: Shape) -> list[int | slice]:

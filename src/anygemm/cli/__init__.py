@@ -5,7 +5,7 @@ import sys
 import typer
 from rich.console import Console
 
-from anygemm.cli import bench, check, demo, kernels
+from anygemm.cli import bench, check, demo, kernels, models
 
 app = typer.Typer(
     help="Exact, fast matrix multiplication for any number format.",
@@ -13,23 +13,39 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo.demo, bench.bench, check.check, kernels.compile, kernels.layout):
+for command in (
+    demo.demo,
+    models.quantize,
+    models.inspect,
+    bench.bench,
+    check.check,
+    kernels.compile,
+    kernels.layout,
+):
     app.command()(command)
 
-_EXTRAS = {"torch": "torch", "huggingface_hub": "models", "threadpoolctl": "bench"}
+_EXTRAS = {
+    "torch": "torch",
+    "huggingface_hub": "models",
+    "threadpoolctl": "bench",
+    "matplotlib": "plot",
+}
 
 
 def main() -> None:
     try:
         app()
     except ModuleNotFoundError as error:
-        if error.name not in _EXTRAS:
+        package = (error.name or "").partition(".")[0]
+        if package not in _EXTRAS:
             raise
-        _fail(f"this needs {error.name}: pip install 'anygemm[{_EXTRAS[error.name]}]'")
+        _fail(f"this needs {package}: pip install 'anygemm[{_EXTRAS[package]}]'")
     except (ValueError, TypeError, OSError, RuntimeError, MemoryError) as error:
         _fail(str(error))
 
 
 def _fail(message: str) -> None:
-    Console(stderr=True, markup=False, soft_wrap=True).print(f"error: {message}")
+    Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True).print(
+        f"error: {message}"
+    )
     sys.exit(1)

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
-from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import safe_open
 from typer import Option
 
 import anygemm as ag
 from anygemm import reference
 from anygemm.arrays import view
 from anygemm.bench import Rival, Workload, describe_machine, measure, race
+from anygemm.checkpoints.converting import is_weight
+from anygemm.checkpoints.folders import model_path
+from anygemm.checkpoints.stored import Stored
 from anygemm.cli.output import console, duration, print_results, print_table, size
 from anygemm.dispatch import device_name, to_numpy
 
@@ -101,18 +102,11 @@ def _random_layers() -> list[NDArray[np.float32]]:
 
 
 def _real_layers(model: str) -> list[NDArray[np.float32]]:
-    folder = Path(model)
-    if not folder.is_dir():
-        from huggingface_hub import snapshot_download
-
-        folder = Path(snapshot_download(model, allow_patterns=["*.safetensors", "*.json"]))
-    layers: list[NDArray[np.float32]] = []
-    for path in sorted(folder.glob("*.safetensors")):
-        with safe_open(path, "numpy") as file:
-            for name in file.keys():  # noqa: SIM118
-                is_linear = len(file.get_slice(name).get_shape()) == 2 and "embed" not in name
-                if is_linear and sum(map(np.size, layers)) < MOST_WEIGHTS:
-                    layers.append(file.get_tensor(name).astype(np.float32))
+    checkpoint, layers = ag.load(model_path(model)), list[NDArray[np.float32]]()
+    for name, entry in checkpoint.entries.items():
+        is_linear = isinstance(entry, Stored) and is_weight(entry) and len(entry.shape) == 2
+        if is_linear and sum(map(np.size, layers)) < MOST_WEIGHTS:
+            layers.append(checkpoint[name].astype(np.float32))
     if not layers:
-        raise ValueError(f"{model} has no linear layers in .safetensors files")
+        raise ValueError(f"{model} has no linear layers that are not quantized yet")
     return layers

@@ -1,0 +1,41 @@
+"""DeepSeek's block FP8, and the other checkpoints whose method is "fp8"."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from anygemm.checkpoints.layer import E8M0, Layer, Tensors, entry_name, layer, stems
+from anygemm.checkpoints.stored import Stored
+from anygemm.formats import FORMATS, Format, dtypes
+
+
+def layers(tensors: Tensors, config: Any) -> Iterator[Layer]:
+    if config.get("fmt", "e4m3") != "e4m3":
+        raise ValueError(f"fmt {config['fmt']!r} is not supported")
+    rows, length = config.get("weight_block_size") or (None, None)
+    format = Format("e4m3", "float32", (rows, length))
+    # Despite its name, a scale_inv multiplies.
+    for suffix, of_data in (
+        ("_scale_inv", ""),
+        (".weight_scale", ".weight"),
+        (".scale", ".weight"),
+    ):
+        for stem in stems(tensors, suffix):
+            name = stem + of_data
+            if suffix == ".scale" and (name not in tensors or tensors[name].dtype.itemsize > 1):
+                continue
+            data, scales = tensors.pop(name), tensors.pop(stem + suffix)
+            if data.dtype == dtypes.int8 and config.get("expert_dtype") == "fp4":
+                yield _fp4(entry_name(name), data, scales)
+                continue
+            if scales.dtype == dtypes.uint8 and config.get("scale_fmt") == "ue8m0":
+                scales = scales._replace(dtype=E8M0)
+            yield layer(entry_name(name), format, data, scales)
+
+
+def _fp4(name: str, data: Stored, scales: Stored) -> Layer:
+    is_bytes = scales.dtype.itemsize == 1
+    return layer(
+        name, FORMATS["mxfp4"] if is_bytes else Format("e2m1", "float32", 32), data, scales
+    )

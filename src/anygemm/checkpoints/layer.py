@@ -1,0 +1,108 @@
+"""A quantized tensor in a file: its parts, checked against each other before any is read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anygemm.arrays import Shape
+from anygemm.checkpoints.stored import File, Stored
+from anygemm.formats import Format, dtypes, e8m0, packed_length, ue4m3
+from anygemm.tensor import QuantizedTensor
+
+Array = NDArray[Any]
+Tensors = dict[str, Stored]
+"""By name. A producer takes out those that it uses."""
+
+E8M0, E4M3 = np.dtype("float8_e8m0fnu"), np.dtype("float8_e4m3fn")
+_FLOAT_SCALES = (dtypes.float32, *dtypes.HALVES, E8M0)
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    format: Format
+    shape: Shape
+    file: File
+    read: Callable[[], QuantizedTensor]
+
+
+def entry_name(stem: str) -> str:
+    return stem if stem.endswith(".weight") or stem == "weight" else f"{stem}.weight"
+
+
+def layer(
+    name: str,
+    format: Format,
+    data: Stored,
+    scales: Stored,
+    outer: Stored | None = None,
+    *,
+    is_packed: bool = True,
+    outer_divides: bool = False,
+    arrange: Callable[[Array], Array] | None = None,
+) -> Layer:
+    """The usual layout: rows of codes, and a grid of scales, unless they need `arrange`."""
+    element = format.element
+    shape = unpacked_shape(data, element.bits if is_packed else 8)
+    if element.bits == 8 and dtypes.FP8.get(data.dtype) != element:
+        raise ValueError(f"{data.name} is {data.dtype}, but the config says {element}")
+    if element.bits < 8:
+        _check_type(data, (dtypes.uint8, dtypes.int8), format)
+    byte_types = (dtypes.uint8, E8M0 if format.scale == e8m0 else E4M3)
+    _check_type(scales, byte_types if format.scale_dtype == dtypes.uint8 else _FLOAT_SCALES, format)
+    grid = format.scales_shape(shape)
+    if not arrange and _without_last_ones(scales.shape) != _without_last_ones(grid):
+        raise ValueError(f"{scales.name} is {scales.shape}, but {format} of {shape} needs {grid}")
+    if outer:
+        _check_type(outer, _FLOAT_SCALES, format)
+        if _without_last_ones(outer.shape) not in ((), _without_last_ones(shape[:-2])):
+            raise ValueError(f"{outer.name} is {outer.shape}, but needs one number for each matrix")
+
+    def read() -> QuantizedTensor:
+        held = arrange(scales.read()) if arrange else scales.read().reshape(grid)
+        if format.scale == ue4m3 and (held.view(np.uint8) > 0x80).any():
+            raise ValueError(f"{scales.name} holds a negative scale")
+        if format.scale_dtype == dtypes.float32:
+            held = held.astype(np.float32)
+        multiplier = tensor_scale(outer, shape, outer_divides) if format.tensor_scale else None
+        if is_packed:
+            return QuantizedTensor.from_packed(data.read(), held, format, shape, multiplier)
+        return QuantizedTensor.from_codes(data.read(), held, format, multiplier)
+
+    return Layer(name, format, shape, data.file, read)
+
+
+def unpacked_shape(data: Stored, bits: int) -> Shape:
+    if len(data.shape) < 2:
+        raise ValueError(f"{data.name} is {data.shape}, but weights have at least two axes")
+    columns = data.shape[-1] * 8 // bits
+    if packed_length(columns, bits) != data.shape[-1] or 0 in data.shape:
+        raise ValueError(f"{data.name} is {data.shape}, which is not rows of {bits}-bit codes")
+    return (*data.shape[:-1], columns)
+
+
+@np.errstate(divide="ignore", over="ignore", invalid="ignore")
+def tensor_scale(outer: Stored | None, shape: Shape, divides: bool = False) -> Array:
+    values = outer.read().astype(np.float32) if outer else np.ones((), np.float32)
+    values = values.reshape(shape[:-2] if values.size > 1 else ())
+    return np.asarray(1 / values if divides else values)
+
+
+def stems(tensors: Tensors, suffix: str) -> list[str]:
+    return [name.removesuffix(suffix) for name in tensors if name.endswith(suffix)]
+
+
+def _check_type(part: Stored, allowed: tuple[np.dtype[Any], ...], format: Format) -> None:
+    if part.dtype not in allowed:
+        raise ValueError(
+            f"{part.name} is {part.dtype}, but {format} needs {dtypes.listed(allowed)}"
+        )
+
+
+def _without_last_ones(shape: Shape) -> Shape:
+    return _without_last_ones(shape[:-1]) if shape[-1:] == (1,) else shape

@@ -1,0 +1,85 @@
+"""Our own layout: a quantized tensor as a few plain arrays, which describe themselves."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from anygemm.arrays import Shape, view
+from anygemm.checkpoints.layer import Array, Layer, Tensors, stems
+from anygemm.checkpoints.stored import check_limit
+from anygemm.dispatch import to_numpy
+from anygemm.formats import ELEMENTS, Format
+from anygemm.tensor import QuantizedTensor
+
+VERSION = 1
+METADATA = {"format": "pt", "anygemm_format_version": str(VERSION)}
+"""transformers looks for the first."""
+MARK = ".anygemm."
+"""Between a tensor's name and its part's."""
+MAX_DESCRIPTION_BYTES = 4096
+
+
+def parts(name: str, tensor: QuantizedTensor) -> dict[str, Any]:
+    """In the tensor's library; the description is NumPy's."""
+    format = tensor.format
+    if ELEMENTS.get(format.element.name) != format.element:
+        raise ValueError(f"{name} has an element type of your own, which a file cannot name")
+    description = {
+        "version": VERSION,
+        "element": format.element.name,
+        "scale": format.scale.name,
+        "block": format.block,
+        "tensor_scale": format.tensor_scale,
+        "shape": tensor.shape,
+        "axis": tensor.axis,
+    }
+    found = {
+        "format": np.frombuffer(json.dumps(description).encode(), np.uint8).copy(),
+        "packed": tensor.packed(),
+        "scales": tensor.scales(),
+        **({"tensor_scale": tensor.tensor_scale} if format.tensor_scale else {}),
+    }
+    return {name + MARK + part: array for part, array in found.items()}
+
+
+def assemble(name: str, arrays: Mapping[str, Any]) -> QuantizedTensor:
+    """The inverse of `parts`."""
+    return _assemble(lambda part: arrays[name + MARK + part])
+
+
+def check_version(version: Any) -> None:
+    if str(version) != str(VERSION):
+        raise ValueError(f"it has format version {version}, and we read {VERSION}; upgrade anygemm")
+
+
+def layers(tensors: Tensors) -> Iterator[Layer]:
+    for name in stems(tensors, f"{MARK}format"):
+        description = tensors[f"{name}{MARK}format"]
+        check_limit(f"the size of {description.name}", description.nbytes, MAX_DESCRIPTION_BYTES)
+        format, shape, _ = _described(description.read())
+        names = ["format", "packed", "scales", *["tensor_scale"] * format.tensor_scale]
+        held = {part: tensors.pop(name + MARK + part) for part in names}
+        read = partial(_assemble, lambda part, held=held: held[part].read())  # type: ignore[misc]
+        yield Layer(name, format, shape, description.file, read)
+    if stray := [name for name in tensors if MARK in name]:
+        raise ValueError(f"{stray[0]} is part of a quantized tensor whose description is missing")
+
+
+def _assemble(part: Callable[[str], Any]) -> QuantizedTensor:
+    format, shape, axis = _described(to_numpy(view(part("format"), "format")))
+    outer = part("tensor_scale") if format.tensor_scale else None
+    return QuantizedTensor.from_packed(
+        part("packed"), part("scales"), format, shape, outer, axis=axis
+    )
+
+
+def _described(text: Array) -> tuple[Format, Shape, int]:
+    fields = json.loads(text.tobytes())
+    check_version(fields["version"])
+    format = Format(fields["element"], fields["scale"], fields["block"], fields["tensor_scale"])
+    return format, tuple(map(int, fields["shape"])), fields["axis"]

@@ -1,0 +1,201 @@
+"""`load`: finds a checkpoint's producer, and lets it claim its tensors."""
+
+from __future__ import annotations
+
+import importlib.util
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from anygemm.arrays import NUMPY, Library, library_named, to_torch
+from anygemm.checkpoints import (
+    compressed_tensors,
+    deepseek,
+    folders,
+    gguf,
+    gpt_oss,
+    modelopt,
+    native,
+    quark,
+    safetensors,
+    torchao,
+)
+from anygemm.checkpoints.folders import PathLike, read_json
+from anygemm.checkpoints.layer import Layer, Tensors
+from anygemm.checkpoints.stored import (
+    MAX_NAME_LENGTH,
+    MAX_TENSORS,
+    File,
+    Stored,
+    Unreadable,
+    blaming,
+    check_limit,
+)
+from anygemm.dispatch import device_name, site
+from anygemm.tensor import in_library
+
+Entry = Stored | Layer | Unreadable
+
+_PRODUCERS = {
+    "compressed-tensors": compressed_tensors.layers,
+    "fp8": deepseek.layers,
+    "modelopt": modelopt.layers,
+    "mxfp4": gpt_oss.layers,
+    "quark": quark.layers,
+}
+_SELF_DESCRIBING = ("anygemm", "torchao")
+_PART_OF_A_SCHEME = re.compile(
+    r"(^|[._])(weight_(packed|scale|global_scale|zero_point|g_idx|qdata)\w*|scale_inv|qweight|qzeros"
+    r"|pre_quant_scale|svdquant\w*|input_rotation|quant_state.*|proj_(blocks|scales)|SCB)$"
+)
+_FOR_ACTIVATIONS = (
+    "input_scale",
+    "input_scale_2",
+    "input_global_scale",
+    "input_zero_point",
+    "activation_scale",
+)
+
+
+class Checkpoint(Mapping[str, Any]):
+    """Names to arrays and `QuantizedTensor`s. Each look-up reads the file, and nothing is kept."""
+
+    def __init__(self, path: Path, device: str, library: Library) -> None:
+        self.path, self._site = path, site(device, library)
+        with blaming(path):
+            self.entries = _entries(path)
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint of {len(self)} tensors in {self.path}>"
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.entries)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.entries
+
+    def __getitem__(self, name: str) -> Any:
+        entry, place = self.entries[name], self._site
+        with blaming(entry.file.path, name):
+            if isinstance(entry, Unreadable):
+                raise ValueError(entry.cause)
+            if isinstance(entry, Layer):
+                return in_library(entry.read(), place.library, place.device)
+            array = entry.read()
+        return array if place.library is NUMPY else to_torch(array, place.device)
+
+
+def load(path: PathLike, device: Any = "cpu") -> Checkpoint:
+    """A safetensors or GGUF file, or a folder of them, from any producer that we know.
+
+    A quantized layer is one entry, `<layer>.weight`. Arrays are NumPy's; on a GPU, PyTorch's.
+    """
+    device = device_name(device)
+    wants_torch = device != "cpu" and importlib.util.find_spec("torch") is not None
+    has_torch = wants_torch and library_named("torch").reaches(device)
+    return Checkpoint(
+        Path(path).expanduser(), device, library_named("torch") if has_torch else NUMPY
+    )
+
+
+def _entries(path: Path) -> dict[str, Entry]:
+    entries, metadata, is_gguf = _headers(path)
+    tensors = {name: x for name, x in entries.items() if isinstance(x, Stored)}
+    entries = {name: x for name, x in entries.items() if name not in tensors}
+    if is_gguf:
+        layers = list(gguf.layers(tensors))
+    elif "anygemm_format_version" in metadata and (path.is_file() or not _config_path(path)):
+        # Whatever else is there was saved as a plain array.
+        return _merged(entries, list(native.layers(tensors)), tensors)
+    else:
+        layers = _producers_layers(path, tensors, metadata)
+    for layer in layers:
+        for part in _FOR_ACTIVATIONS:
+            tensors.pop(layer.name.removesuffix("weight") + part, None)
+    return _merged(entries, layers, tensors)
+
+
+def _headers(path: Path) -> tuple[dict[str, Entry], dict[str, str], bool]:
+    entries: dict[str, Entry] = {}
+    metadata, is_gguf = dict[str, str](), False
+    for shard, promised in folders.shards(path).items():
+        with blaming(shard):
+            file = File(shard)
+            is_gguf = file.read(0, 4).tobytes() == gguf.MAGIC
+            found, more = (gguf.read_header(file), {}) if is_gguf else safetensors.read_header(file)
+            native.check_version(more.get("anygemm_format_version", native.VERSION))
+            for entry in found:
+                check_limit("a name's length", len(entry.name), MAX_NAME_LENGTH)
+                if entry.name in entries:
+                    other = entries[entry.name].file.path.name
+                    raise ValueError(f"{entry.name} is in {other} too; name one file")
+                entries[entry.name] = entry
+            if missing := promised.difference(entry.name for entry in found):
+                raise ValueError(f"it lacks {min(missing)}, which the index puts there")
+            check_limit("the number of tensors", len(entries), MAX_TENSORS)
+            metadata |= more
+    return entries, metadata, is_gguf
+
+
+def _producers_layers(path: Path, tensors: Tensors, metadata: dict[str, str]) -> list[Layer]:
+    config_path = _config_path(path)
+    config = _quantization(config_path) if config_path else {}
+    method = config.get("quant_method")
+    if config and method not in (*_PRODUCERS, *_SELF_DESCRIBING):
+        known = ", ".join((*_PRODUCERS, *_SELF_DESCRIBING))
+        with blaming(config_path or path):
+            raise ValueError(f"quant_method {method!r} is none of {known}")
+    layers = [
+        *native.layers(tensors),
+        *torchao.layers(tensors, metadata),
+        *gpt_oss.original_layers(tensors),
+    ]
+    if config_path and method in _PRODUCERS:
+        files = {x.file.path.name for x in tensors.values()}
+        with blaming(config_path, f"with {files.pop() if len(files) == 1 else 'its shards'}"):
+            layers += _PRODUCERS[method](tensors, config)
+    for name, left in tensors.items():
+        is_bare = method and name.endswith(".weight") and left.dtype.itemsize == 1
+        if is_bare or _PART_OF_A_SCHEME.search(name):
+            cause = (
+                f"it does not fit the {method} scheme: a part is missing or unknown"
+                if method
+                else "it is quantized, but no config.json beside it has a quantization_config"
+            )
+            with blaming(left.file.path, name):
+                raise ValueError(cause)
+    return layers
+
+
+def _config_path(path: Path) -> Path | None:
+    """The first that speaks of quantization."""
+    folder = path if path.is_dir() else path.parent
+    found = (folder / name for name in ("config.json", "hf_quant_config.json"))
+    return next((file for file in found if file.exists() and _quantization(file)), None)
+
+
+def _quantization(file: Path) -> dict[str, Any]:
+    config = read_json(file)
+    with blaming(file):
+        if file.name == "hf_quant_config.json":
+            return {**config["quantization"], "quant_method": "modelopt"}
+        homes = config, config.get("text_config") or {}
+        found = (x.get(key) for x in homes for key in ("quantization_config", "compression_config"))
+        chosen = dict(next(filter(None, found), {}))
+        return {"quant_method": "modelopt", **chosen} if "quant_algo" in chosen else chosen
+
+
+def _merged(entries: dict[str, Entry], layers: list[Layer], tensors: Tensors) -> dict[str, Entry]:
+    entries = {**entries, **tensors}
+    for layer in layers:
+        if entries.setdefault(layer.name, layer) is not layer:
+            raise ValueError(f"{layer.name} is there twice")
+    return dict(sorted(entries.items(), key=lambda item: _natural_order(item[0])))
+
+
+def _natural_order(name: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(8), name)

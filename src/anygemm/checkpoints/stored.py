@@ -1,0 +1,102 @@
+"""An array in a file, which is read only when it is asked for."""
+
+from __future__ import annotations
+
+import math
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from anygemm.arrays import Shape
+from anygemm.formats.dtypes import DType
+
+MAX_HEADER_BYTES = 64 << 20
+"""Of a file's header, a config or an index."""
+MAX_TENSORS = 1_000_000
+MAX_NAME_LENGTH = 512
+
+
+class File:
+    """It stays open, so what is read belongs to its header even if the path is replaced."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.size = path, regular_size(path)
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError(f"{self.path} is open for reading; copy dict(checkpoint) instead")
+
+    def read(self, offset: int, count: int) -> NDArray[np.uint8]:
+        self.check_holds(offset, count)
+        data, done = np.empty(count, np.uint8), 0
+        while done < count:
+            if not (got := os.preadv(self._descriptor, [data[done:].data], offset + done)):
+                raise ValueError("the file was truncated after it was opened")
+            done += got
+        return data
+
+    def check_holds(self, offset: int, count: int) -> None:
+        if offset + count > self.size:
+            raise ValueError(f"the file is truncated: it has {self.size} of {offset + count} bytes")
+
+
+class Stored(NamedTuple):
+    name: str
+    dtype: DType
+    shape: Shape
+    file: File
+    offset: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def read(self) -> NDArray[Any]:
+        return self.file.read(self.offset, self.nbytes).view(self.dtype).reshape(self.shape)
+
+
+class Unreadable(NamedTuple):
+    """One tensor of a type that we lack. The rest of its file is of use without it."""
+
+    name: str
+    file: File
+    cause: str
+
+
+def regular_size(path: Path) -> int:
+    size = path.stat().st_size
+    if not path.is_file():
+        raise ValueError("it is not a regular file")
+    return size
+
+
+def check_limit(what: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise ValueError(f"{what} is {count:,}, over the limit of {limit:,}")
+
+
+class CheckpointError(ValueError):
+    """Its message names the file."""
+
+
+@contextmanager
+def blaming(path: Path, name: str = "") -> Iterator[None]:
+    """Whatever a file's contents make go wrong inside is reported as that file's fault."""
+    place = f"{path}: {name}" if name else str(path)
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except KeyError as error:
+        raise CheckpointError(f"{place}: {error} is missing") from None
+    except ValueError as error:
+        raise CheckpointError(f"{place}: {error}") from None
+    except (TypeError, AttributeError, IndexError, ArithmeticError, RecursionError) as error:
+        raise CheckpointError(f"{place}: a field has the wrong form ({error})") from None

@@ -1,0 +1,16 @@
+"""Quantized layers for PyTorch models."""
+
+try:
+    import torch  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "this needs torch: pip install 'anygemm[torch]'", name=error.name
+    ) from None
+
+from anygemm.torch.experts import Experts
+from anygemm.torch.linear import Linear
+from anygemm.torch.models import quantize_
+from anygemm.torch.pretrained import from_pretrained
+from anygemm.torch.sharding import ShardedLinear
+
+__all__ = ["Experts", "Linear", "ShardedLinear", "from_pretrained", "quantize_"]

@@ -1,0 +1,55 @@
+"""A mixture of experts on `grouped_gemm`, in place of one of transformers' own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from anygemm.torch.linear import Linear
+
+PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
+
+
+def holds_experts(module: nn.Module) -> bool:
+    """transformers describes each module that keeps its experts' weights in 3-D parameters."""
+    is_described = all(hasattr(module, x) for x in ("_apply_gate", "is_transposed", "has_gate"))
+    return is_described and isinstance(getattr(module, "down_proj", None), nn.Parameter)
+
+
+class Experts(nn.Module):  # type: ignore[misc]
+    """Nothing waits for the routing, so it can be captured in a graph."""
+
+    def __init__(self, original: nn.Module, projections: Mapping[str, Linear]) -> None:
+        """The last projection is the one down. Of `original`, only the gating is kept."""
+        super().__init__()
+        for name in PROJECTIONS:
+            for parameter in (name, f"{name}_bias"):
+                original._parameters.pop(parameter, None)
+        self.gating = original
+        for name, projection in projections.items():
+            self.add_module(name, projection)
+        *self._ups, _ = projections
+        self.num_experts = len(self.down_proj.weight)
+        self.train(original.training)
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        gating, (tokens, picks) = self.gating, top_k_index.shape
+        experts, order = top_k_index.flatten().sort(stable=True)
+        bounds = torch.searchsorted(
+            experts, torch.arange(self.num_experts + 1, device=experts.device)
+        )
+        sizes, rows = bounds.diff(), hidden_states[order // picks]
+        ups = [getattr(self, name)(rows, sizes) for name in self._ups]
+        up = ups[0] if len(ups) == 1 else torch.cat(ups, dim=-1)
+        down = self.down_proj(
+            gating._apply_gate(up) if gating.has_gate else gating.act_fn(up), sizes
+        )
+        if getattr(gating, "has_post_expert_norm", False):
+            down = gating._apply_post_expert_norm(down, experts)
+        by_token = (
+            torch.empty_like(down).index_copy(0, order, down).view(tokens, picks, down.shape[-1])
+        )
+        wide = torch.promote_types(down.dtype, torch.float32)
+        return (by_token.to(wide) * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)

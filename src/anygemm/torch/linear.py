@@ -1,0 +1,152 @@
+"""A linear layer whose weights stay quantized."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from anygemm.arrays import TORCH, to_torch
+from anygemm.checkpoints import native
+from anygemm.formats import Format, as_format
+from anygemm.tensor import QuantizedTensor, in_library, quantize
+from anygemm.torch import operators
+
+
+class Linear(nn.Linear):  # type: ignore[misc]
+    """`x @ weight.T + bias`. The weight is [N, K], or [E, N, K] for experts, and is not trained.
+
+    `activations` names a format to which each input is quantized first.
+    """
+
+    def __init__(
+        self,
+        weight: QuantizedTensor,
+        bias: Tensor | None = None,
+        *,
+        activations: str | Format | None = None,
+    ) -> None:
+        nn.Module.__init__(self)
+        self.weight = weight
+        self.activations = None if activations is None else as_format(activations)
+        self._activations = operators.format_as_text(self.activations) if self.activations else ""
+        if bias is not None and not isinstance(bias, nn.Parameter):
+            held = bias if isinstance(bias, Tensor) else to_torch(bias.copy(), weight.device)
+            bias = nn.Parameter(held.detach())
+        if bias is not None and bias.shape != weight.shape[:-1]:
+            raise ValueError(
+                f"bias is {tuple(bias.shape)}, but this weight needs {weight.shape[:-1]}"
+            )
+        self.register_parameter("bias", bias)
+
+    @classmethod
+    def from_float(
+        cls,
+        layer: nn.Linear,
+        format: str | Format,
+        *,
+        rule: str | None = None,
+        activations: str | Format | None = None,
+    ) -> Self:
+        """It shares the layer's bias."""
+        made = cls(quantize(layer.weight, format, rule=rule), layer.bias, activations=activations)
+        return made.train(layer.training)  # type: ignore[no-any-return]
+
+    @property
+    def weight(self) -> QuantizedTensor:
+        return self._weight
+
+    @weight.setter
+    def weight(self, weight: QuantizedTensor) -> None:
+        if not isinstance(weight, QuantizedTensor) or weight.ndim not in (2, 3):
+            raise TypeError(
+                "weight must be a QuantizedTensor of [N, K] or [E, N, K]; see anygemm.quantize"
+            )
+        self._weight, self._data = operators.in_torch(weight)
+        self._layout = operators.describe(self._weight)
+        self.out_features, self.in_features = weight.shape[-2:]
+        self._has_experts = weight.ndim == 3
+
+    def forward(self, input: Tensor, group_sizes: Tensor | None = None) -> Tensor:
+        """Experts take `group_sizes`, as `grouped_gemm` does."""
+        x = autocast(input)
+        return self.multiply(x, self.bias, group_sizes, x.dtype)
+
+    def multiply(
+        self, x: Tensor, bias: Tensor | None, sizes: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        if self._has_experts != (sizes is not None):
+            raise ValueError(
+                "group_sizes must be given for a weight of [E, N, K], and only for that"
+            )
+        needs_gradient = x.requires_grad or (bias is not None and bias.requires_grad)
+        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        if is_traced or (needs_gradient and torch.is_grad_enabled()):
+            shape = self._layout, self.out_features, False
+            return operators.linear(x, self._data, bias, sizes, *shape, self._activations, dtype)
+        # Going through PyTorch's dispatcher would take longer than a small product.
+        return operators.product(x, self._weight.mT, bias, sizes, self.activations, dtype)
+
+    def reset_parameters(self) -> None:
+        raise TypeError("quantized weights cannot be initialised; quantize a new layer instead")
+
+    def extra_repr(self) -> str:
+        activations = f", activations={self.activations}" if self.activations else ""
+        bias = self.bias is not None
+        return f"{self.weight.shape}, format={self.weight.format}, bias={bias}{activations}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The bytes are in a device's private layout, which must not reach a file."""
+        return {
+            name: x
+            for name, x in super().__getstate__().items()
+            if name not in ("_data", "_layout")
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.weight = self._weight
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """What `.to()`, `.cuda()` and the like call."""
+        device = TORCH.view(fn(self._data.new_empty(0))).spec.device
+        if device != self._weight.device:
+            self.weight = self._weight.to(device)
+        return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        parts = native.parts(f"{prefix}weight", self._weight)
+        destination.update({name: torch.as_tensor(part) for name, part in parts.items()})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        *_, missing, _, errors = others
+        name = f"{prefix}weight"
+        mine = {
+            key: x for key, x in state.items() if key == name or key.startswith(name + native.MARK)
+        }
+        try:
+            weight = mine[name] if name in mine else native.assemble(name, mine)
+        except KeyError as error:
+            missing.append(error.args[0])
+        else:
+            if not isinstance(weight, QuantizedTensor):
+                errors.append(f"{name} is not quantized; load it first, and then call quantize_")
+            elif weight.shape != self._weight.shape:
+                errors.append(f"{name} is {weight.shape}, but this layer's is {self._weight.shape}")
+            else:
+                self.weight = in_library(weight, TORCH, self._weight.device)
+        super()._load_from_state_dict(
+            {k: x for k, x in state.items() if k not in mine}, prefix, *others
+        )
+
+
+def autocast(x: Tensor) -> Tensor:
+    kind = "cpu" if x.is_cpu else "cuda"
+    if torch.is_autocast_enabled(kind) and x.dtype != torch.float64:
+        return x.to(torch.get_autocast_dtype(kind))
+    return x

@@ -1,0 +1,155 @@
+"""A layer's product as a PyTorch operator, which `torch.compile` can keep in its graph.
+
+An operator takes only tensors and plain values. So the weights go in as their bytes, in the
+device's private layout, with a text that describes them.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anygemm import api
+from anygemm.arrays import TORCH, as_numpy
+from anygemm.dispatch import site
+from anygemm.formats import Format
+from anygemm.operand import Packed, Slot
+from anygemm.tensor import QuantizedTensor, in_library, quantize
+from anygemm.torch.gradients import sum_by_group
+
+
+def format_as_text(format: Format) -> str:
+    return json.dumps([format.element.name, format.scale.name, format.block, format.tensor_scale])
+
+
+@lru_cache(maxsize=256)
+def format_from_text(text: str) -> Format:
+    return Format(*json.loads(text))
+
+
+def in_torch(weight: QuantizedTensor) -> tuple[QuantizedTensor, Tensor]:
+    """The same weights over bytes of their own that PyTorch holds, and those bytes."""
+    buffer, matrices = weight._view.owner, weight._matrices
+    is_whole = matrices.stored == _compact(matrices.stored) and buffer.spec.shape == (
+        matrices.nbytes,
+    )
+    if is_whole and isinstance(buffer.owner, Tensor):
+        return in_library(weight, TORCH, weight.device), buffer.owner
+    if is_whole and weight.device == "cpu":
+        data = torch.from_numpy(as_numpy(buffer))
+        return QuantizedTensor(matrices, TORCH.view(data), TORCH, False), data
+    if not TORCH.reaches(weight.device):
+        raise ValueError(
+            f"weight is on {weight.device}, which PyTorch cannot use; move it with .to()"
+        )
+    weight = in_library(weight, TORCH, weight.device)
+    parts = weight.codes(), weight.scales(), weight.format, weight.tensor_scale
+    return in_torch(QuantizedTensor.from_codes(*parts, axis=weight.axis))
+
+
+def product(
+    x: Tensor,
+    weight: QuantizedTensor,
+    bias: Tensor | None,
+    sizes: Tensor | None,
+    activations: Format | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """`weight` is [K, N] or [E, K, N] here."""
+    rows: Any = x
+    if activations is not None and x.ndim > 2:
+        return product(x.flatten(0, -2), weight, bias, sizes, activations, dtype).unflatten(
+            0, x.shape[:-1]
+        )
+    if activations is not None:
+        rows = quantize(x, activations)
+    out_dtype = None if rows is x and dtype == x.dtype else dtype
+    if sizes is None:
+        return api.gemm(rows, weight, bias, out_dtype=out_dtype)
+    return api.grouped_gemm(rows, weight, sizes, bias, out_dtype=out_dtype)
+
+
+@torch.library.custom_op("anygemm::linear", mutates_args=())  # type: ignore[untyped-decorator]
+def linear(
+    x: Tensor,
+    data: Tensor,
+    bias: Tensor | None,
+    sizes: Tensor | None,
+    layout: str,
+    outputs: int,
+    backwards: bool,
+    activations: str,
+    dtype: torch.dtype,
+) -> Tensor:
+    buffer = TORCH.view(data)
+    weight = QuantizedTensor(
+        _described(layout, buffer.spec.device, buffer.spec.shape), buffer, TORCH, False
+    )
+    format = format_from_text(activations) if activations else None
+    with torch.no_grad():
+        return product(x, weight if backwards else weight.mT, bias, sizes, format, dtype)
+
+
+def describe(weight: QuantizedTensor) -> str:
+    kind = weight.device.partition(":")[0]
+    return json.dumps(
+        [format_as_text(weight.format), weight._matrices.stored.shape, weight.axis, kind]
+    )
+
+
+def _compact(stored: Packed) -> Packed:
+    return replace(Packed.new(stored.layout, stored.shape, Slot.B), exponents=stored.exponents)
+
+
+@lru_cache(maxsize=1024)
+def _described(layout: str, device: str, size: tuple[int, ...]) -> Packed:
+    format, shape, axis, kind = json.loads(layout)
+    matrices = Packed.new(
+        site(device, TORCH).backend.layout(format_from_text(format)), tuple(shape), Slot.B
+    )
+    if not device.startswith(kind) or size != (matrices.nbytes,):
+        raise ValueError(f"these weights were laid out for {kind}; move their module with .to()")
+    return matrices if axis == -1 else matrices.mT
+
+
+@linear.register_fake  # type: ignore[untyped-decorator]
+def _(x: Tensor, *others: Any) -> Tensor:
+    *_, outputs, _, _, dtype = others
+    return x.new_empty((*x.shape[:-1], outputs), dtype=dtype)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, data, bias, sizes, ctx.layout, _, ctx.backwards, _, _ = inputs
+    ctx.save_for_backward(data, sizes)
+    ctx.inputs, ctx.dtypes = x.shape[-1], (x.dtype, None if bias is None else bias.dtype)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    """Rounding the activations counts as having slope 1."""
+    (data, sizes), of_x, of_bias = ctx.saved_tensors, None, None
+    if ctx.needs_input_grad[0]:
+        of_x = linear(
+            gradient,
+            data,
+            None,
+            sizes,
+            ctx.layout,
+            ctx.inputs,
+            not ctx.backwards,
+            "",
+            ctx.dtypes[0],
+        )
+    if ctx.needs_input_grad[2]:
+        rows = gradient.reshape(-1, gradient.shape[-1]).to(
+            torch.promote_types(gradient.dtype, torch.float32)
+        )
+        of_bias = (rows.sum(0) if sizes is None else sum_by_group(rows, sizes)).to(ctx.dtypes[1])
+    return of_x, None, of_bias, *[None] * 6
+
+
+linear.register_autograd(_backward, setup_context=_remember)

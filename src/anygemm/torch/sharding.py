@@ -1,0 +1,97 @@
+"""A linear layer whose weight is spread over a device mesh."""
+
+from __future__ import annotations
+
+import math
+from itertools import pairwise
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from anygemm.torch.linear import Linear, autocast
+
+
+class ShardedLinear(nn.Module):  # type: ignore[misc]
+    """This rank's `rows` or `columns` of a layer's [N, K] weight, cut between blocks.
+
+    Each rank gives the whole input and gets the whole output. With `local`, the cut axis
+    stays cut: a layer split by rows can then feed one split by columns with no traffic.
+    """
+
+    def __init__(
+        self, layer: Linear, mesh: Any, by: Literal["rows", "columns"], *, local: bool = False
+    ) -> None:
+        super().__init__()
+        if by not in ("rows", "columns"):
+            raise ValueError(f"by must be 'rows' or 'columns', not {by!r}")
+        if mesh.ndim != 1 or layer.weight.ndim != 2:
+            raise ValueError("mesh must have one axis, such as mesh['tp'], and the weight two")
+        self.by, self.local, self._group = by, local, mesh.get_group()
+        weight, bias = layer.weight, layer.bias
+        # One step serves both ways, so that layers in one format are cut in the same places.
+        formats = (x for x in (weight.format, layer.activations) if x)
+        step = math.lcm(*(side for format in formats for side in format.block if side))
+        extent, ranks = weight.shape[by == "columns"], mesh.size()
+        cuts = [min(-(-extent // step) * rank // ranks * step, extent) for rank in range(ranks + 1)]
+        self._parts = [slice(*pair) for pair in pairwise(cuts)]
+        self._mine = self._parts[mesh.get_local_rank()]
+        if by == "rows" and bias is not None:
+            bias = nn.Parameter(bias.detach()[self._mine].clone(), bias.requires_grad)
+        part = weight[self._mine] if by == "rows" else weight[:, self._mine]
+        self.part = Linear(part, bias, activations=layer.activations).to(mesh.device_type)
+
+    def forward(self, input: Tensor) -> Tensor:
+        x, part = autocast(input), self.part
+        if self.by == "rows":
+            y = part(_SumsGradient.apply(x, self._group))
+            return y if self.local else _Gather.apply(y, self._group, self._parts, self._mine)
+        mine = x if self.local else _SumsGradient.apply(x, self._group)[..., self._mine]
+        total = _Sum.apply(part.multiply(mine, None, None, _wide(x)), self._group)
+        return (total if part.bias is None else total + part.bias).to(x.dtype)
+
+
+def _wide(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+def _summed(x: Tensor, group: Any) -> Tensor:
+    total = x.to(_wide(x), copy=True, memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=group)
+    return total.to(x.dtype)
+
+
+class _Sum(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
+        return _summed(x, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+        return gradient, None
+
+
+class _SumsGradient(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
+        ctx.group = group
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+        return _summed(gradient, ctx.group), None
+
+
+class _Gather(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Any, parts: list[slice], mine: slice) -> Tensor:
+        ctx.mine, widths = mine, [part.stop - part.start for part in parts]
+        padded = nn.functional.pad(x, (0, max(widths) - x.shape[-1])).contiguous()
+        pieces = [torch.empty_like(padded) for _ in parts]
+        dist.all_gather(pieces, padded, group=group)
+        return torch.cat([piece[..., :n] for piece, n in zip(pieces, widths, strict=True)], dim=-1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+        return gradient[..., ctx.mine], None, None, None

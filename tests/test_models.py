@@ -1,0 +1,227 @@
+"""Whole models: converting them, loading them here, and loading ours elsewhere."""
+
+import json
+import runpy
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+from test_cli import run
+
+import anygemm as ag
+from anygemm.checkpoints import converting, safetensors
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+agt = pytest.importorskip("anygemm.torch")
+
+SMALL = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 50}
+LLAMA = SMALL | {"intermediate_size": 256, "num_key_value_heads": 1, "head_dim": 64}
+EXPERTS = {"num_local_experts": 12, "num_experts_per_tok": 2}
+CONFIGS = {
+    "llama": LLAMA | {"tie_word_embeddings": True, "attention_bias": True},
+    "gpt_oss": LLAMA | EXPERTS | {"intermediate_size": 96},
+    "mixtral": LLAMA | EXPERTS | {"intermediate_size": 96},
+    "gpt2": SMALL | {"bos_token_id": 0, "eos_token_id": 0},
+}
+TOKENS = torch.arange(14).reshape(2, 7) * 3
+Auto = transformers.AutoModelForCausalLM
+
+
+def random_model(kind):
+    torch.manual_seed(0)
+    model = Auto.from_config(transformers.AutoConfig.for_model(kind, **CONFIGS[kind])).eval()
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_("norm" in name or "ln_" in name, 0.08)
+    return model
+
+
+def logits(model):
+    with torch.no_grad():
+        return model(TOKENS.to(model.device)).logits.cpu()
+
+
+def close(found, expected):
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def with_values_of(model, plain):
+    """The plain model, given the quantized one's values."""
+    for name, module in model.named_modules():
+        if isinstance(module, agt.Experts):
+            old = plain.get_submodule(name)
+            *ups, down = (
+                x.weight.dequantize().cpu() for x in module.children() if isinstance(x, agt.Linear)
+            )
+            for parameter, values in ((old.gate_up_proj, torch.cat(ups, 1)), (old.down_proj, down)):
+                parameter.data = values.mT.contiguous() if old.is_transposed else values
+        elif isinstance(module, agt.Linear) and module.weight.ndim == 2:
+            old, values = plain.get_submodule(name), module.weight.dequantize().cpu()
+            old.weight.data = values if isinstance(old, torch.nn.Linear) else values.T
+    return plain
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    random_model("llama").save_pretrained(folder, max_shard_size="500KB")
+    (folder / "tokenizer.json").write_text("{}")
+    return folder
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_three_ways_to_one_model(kind, tmp_path, device):
+    random_model(kind).save_pretrained(tmp_path / "plain")
+    run("quantize", tmp_path / "plain", tmp_path / "small", "--format", "mxfp4")
+    models = (
+        agt.quantize_(random_model(kind), "mxfp4").to(device),
+        agt.from_pretrained(tmp_path / "plain", "mxfp4", device=device),
+        agt.from_pretrained(tmp_path / "small", device=device),
+    )
+    expected = logits(with_values_of(models[0], random_model(kind)))
+    assert (expected - logits(random_model(kind))).abs().max() > 0.05
+    for model in models:
+        close(logits(model), expected)
+        assert sum(x.numel() for x in model.parameters()) < 150_000
+    assert "Pooled SQNR" in run("inspect", tmp_path / "small", "--original", tmp_path / "plain")
+
+
+@pytest.mark.parametrize(
+    "format", ["mxfp4", "mxfp6", "mxfp8", "nvfp4", "fp8", "fp8_row", "fp8_group", "fp8_block"]
+)
+def test_others_load_what_we_write(llama, format, tmp_path, monkeypatch):
+    pytest.importorskip("compressed_tensors", "0.21")
+    monkeypatch.setattr(converting, "SHARD_BYTES", 400_000)
+    run("quantize", llama, out := tmp_path / "out", "--format", format, "--skip", "*.1.mlp.up_proj")
+    assert (out / "tokenizer.json").exists() and len(list(out.glob("*.safetensors"))) > 1
+    # compressed-tensors gives FP4 and FP6 as bfloat16, which does not hold NVFP4's values.
+    dtype = torch.bfloat16 if format.startswith(("mx", "nv")) else torch.float32
+    theirs, ours, original = Auto.from_pretrained(out, dtype=dtype), ag.load(out), ag.load(llama)
+    logits(theirs)  # this decompresses them
+    quantized = {name: x for name, x in ours.items() if isinstance(x, ag.QuantizedTensor)}
+    assert len(quantized) == 13
+    for name, tensor in quantized.items():
+        assert np.array_equal(tensor.codes(), ag.quantize(original[name], format).codes())
+        values = theirs.get_submodule(name.removesuffix(".weight")).weight.detach().float().numpy()
+        np.testing.assert_allclose(
+            values, tensor.dequantize(), rtol=2**-7 if format == "nvfp4" else 0
+        )
+    assert np.array_equal(
+        theirs.lm_head.weight.detach().float(),
+        torch.tensor(original["model.embed_tokens.weight"]).to(dtype).float(),
+    )
+
+
+def test_gpt_oss_as_published(tmp_path, device):
+    plain, random, arrays = random_model("gpt_oss"), np.random.default_rng(0), {}
+    for name, parameter in plain.state_dict().items():
+        if parameter.ndim == 3:
+            experts, k, n = parameter.shape
+            arrays[f"{name}_blocks"] = random.integers(0, 256, (experts, n, k // 32, 16), np.uint8)
+            arrays[f"{name}_scales"] = random.integers(119, 123, (experts, n, k // 32), np.uint8)
+        else:
+            arrays[name] = parameter.numpy()
+    safetensors.write(tmp_path / "model.safetensors", arrays.items(), {"format": "pt"})
+    config = plain.config.to_dict() | {"quantization_config": {"quant_method": "mxfp4"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    expanding = transformers.Mxfp4Config(dequantize=True)
+    theirs = Auto.from_pretrained(
+        tmp_path, quantization_config=expanding, dtype=torch.float32
+    ).float()
+    ours = agt.from_pretrained(tmp_path, dtype=torch.float32, device=device)
+    assert isinstance(ours.model.layers[0].mlp.experts, agt.Experts)
+    close(logits(ours), logits(theirs))
+
+
+def test_gradients_through_experts():
+    model = agt.quantize_(random_model("gpt_oss"), "mxfp6")
+    plain = with_values_of(model, random_model("gpt_oss"))
+    for each in (model, plain):
+        each(TOKENS, labels=TOKENS).loss.backward()
+    close(model.model.embed_tokens.weight.grad, plain.model.embed_tokens.weight.grad)
+    ours, theirs = (x.model.layers[0].mlp.experts for x in (model, plain))
+    close(ours.down_proj.bias.grad, theirs.down_proj_bias.grad)
+    inputs = torch.randn(5, 128), torch.randint(12, (5, 2)), torch.rand(5, 2)
+    close(torch.compile(ours, fullgraph=True, backend="aot_eager")(*inputs), theirs(*inputs))
+
+
+def test_lora_trains(llama):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"])
+    model = peft.get_peft_model(agt.from_pretrained(llama, "mxfp4"), config)
+    optimizer, losses = torch.optim.Adam(model.parameters(), 0.01), []
+    for _ in range(12):
+        loss = model(TOKENS, labels=TOKENS).loss
+        optimizer.zero_grad(), loss.backward(), optimizer.step()
+        losses.append(loss.item())
+    assert losses[-1] < losses[0] / 2
+
+
+def test_save_pretrained_comes_back(llama, tmp_path):
+    model = agt.from_pretrained(llama, "nvfp4")
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(agt.from_pretrained(tmp_path)), logits(model))
+
+
+def test_missing_weights_are_an_error(samples):
+    with pytest.raises(ValueError, match=r"quark-mxfp4: it lacks \d+ of the model's weights"):
+        agt.from_pretrained(samples / "quark-mxfp4")
+
+
+def test_never_overwrites_or_leaves_half(llama, tmp_path, monkeypatch):
+    (tmp_path / "notes").write_text("mine")
+    for taken in (tmp_path, tmp_path / "notes", llama):
+        with pytest.raises(FileExistsError):
+            run("quantize", llama, taken)
+
+    def interrupt(count):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        converting.Conversion(llama, tmp_path / "out", ag.FORMATS["mxfp4"], None, ()).run(interrupt)
+    assert [x.name for x in tmp_path.iterdir()] == ["notes"]
+
+
+def test_bad_models_are_refused(samples, tmp_path):
+    with pytest.raises(ValueError, match="in mxfp4 already"):
+        run("quantize", samples / "quark-mxfp4", tmp_path / "out")
+    ag.save(tmp_path / "nan", {"a.weight": np.full((4, 32), np.nan, np.float32)})
+    with pytest.raises(ValueError, match=r"a\.weight holds a NaN"):
+        run("quantize", tmp_path / "nan", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_converting_holds_a_few_tensors(tmp_path):
+    one = np.ones((512, 2048), np.float32)
+    ag.save(tmp_path / "plain", {f"layer{i}.weight": one for i in range(40)})
+    run("quantize", tmp_path / "plain", tmp_path / "warm", "--format", "mxfp8")
+    tracemalloc.start()
+    run("quantize", tmp_path / "plain", tmp_path / "small", "--format", "mxfp8")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert one.nbytes < peak < 3 * one.nbytes
+
+
+def test_inspect(llama, tmp_path):
+    run("quantize", llama, out := tmp_path / "out", "--format", "mxfp6_e3m2")
+    assert "6.25" in run("inspect", out) and "SQNR" not in run("inspect", out)
+    report = run("inspect", out, "--original", llama, "--plot", tmp_path / "errors.png")
+    assert "###" in report and "Pooled SQNR of 14 layers: 25." in report
+    assert (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_chat(capsys):
+    from huggingface_hub import snapshot_download
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        snapshot_download(name, allow_patterns="config.json")
+    except OSError as error:
+        pytest.skip(f"the model cannot be fetched: {error}")
+    chat = runpy.run_path(str(Path(__file__).parent.parent / "examples/chat.py"))["main"]
+    chat("What is the capital of France?", tokens=12)
+    assert "Paris" in capsys.readouterr().out
+    model = agt.from_pretrained(name, "mxfp6", dtype=torch.float32)
+    plain = with_values_of(model, Auto.from_pretrained(name, dtype=torch.float32))
+    torch.testing.assert_close(logits(model), logits(plain), rtol=1e-3, atol=1e-3)
