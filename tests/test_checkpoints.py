@@ -239,7 +239,7 @@ WEIGHTS = "config_groups/group_0/weights"
     [
         ("quark-mxfp4", "quant_method", "awq", "'awq' is none of"),
         ("quark-mxfp4", "global_quant_config/weight/dtype", "mx", "'mx' is none of"),
-        ("quark-mxfp4", "global_quant_config/weight/dtype", "fp6_e2m3", "not rows of 6-bit"),
+        ("quark-mxfp4", "global_quant_config/weight/dtype", "fp6_e2m3", "mxfp6 of .64, 170. needs"),
         ("quark-mxfp4", "global_quant_config/weight/group_size", 64, "needs .64, 4."),
         ("quark-mxfp4", "global_quant_config/weight/ch_axis", 0, "along axis 0"),
         ("quark-mxfp4", "export/weight_format", "fake_quantized", "real_quantized"),

@@ -1,12 +1,11 @@
 """Small products of kinds that other libraries have got wrong. Each runs on every solution."""
 
-import ctypes
-import mmap
 import platform
 
 import ml_dtypes
 import numpy as np
 import pytest
+from fences import fenced
 
 import anygemm as ag
 from anygemm.arrays import NUMPY, as_numpy
@@ -327,23 +326,9 @@ def test_quantized_weights_past_4_gib(rows):
     assert (d[:, -1] == 2 * k).all() and not d[:, :-1].any()
 
 
-def at_end_of_memory(values):
-    """A copy whose last byte is followed by a page that cannot be touched."""
-    size = -(-values.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    whole = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    assert (
-        ctypes.CDLL(None).mprotect(ctypes.c_void_p(whole.ctypes.data + size), mmap.PAGESIZE, 0) == 0
-    )
-    copy = whole[size - values.nbytes : size].view(values.dtype).reshape(values.shape)
-    copy[...] = values
-    return copy
-
-
 @pytest.mark.parametrize("dtype", [np.float32, BF16])
 def test_tails_before_an_unmapped_page(dtype):
     for size in range(1, 36):
-        a, b, c, d = (
-            at_end_of_memory(np.full((size, size), value, dtype)) for value in (1, 2, 0, np.nan)
-        )
+        a, b, c, d = (fenced(np.full((size, size), value, dtype)) for value in (1, 2, 0, np.nan))
         for left, right in ((a, b), (a.T, b.T), (a, ag.quantize(b, "mxfp4").T)):
             assert (ag.gemm(left, right, c, out=d) == 2 * size).all()

@@ -98,7 +98,8 @@ compiling = threading.Thread(target=lambda: [ag.gemm(a, ag.quantize(a, f).T) for
 compiling.start()
 for format in ("mxfp4", "nvfp4", "mxint8", "fp8") * 2:
     child = os.fork()
-    is_right = (ag.gemm(a, a) == 512).all() and np.allclose(ag.gemm(a, ag.quantize(a, format).T), 512)
+    narrow = ag.gemm(a, ag.quantize(a, format).T)
+    is_right = (ag.gemm(a, a) == 512).all() and np.allclose(narrow, 512)
     if not child:
         os._exit(0 if is_right else 1)
     assert is_right and os.waitpid(child, 0)[1] == 0

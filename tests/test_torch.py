@@ -235,13 +235,14 @@ def results(layer, x):
     return y, *torch.autograd.grad(y.square().sum(), x)
 
 for format, hidden in (("mxfp4", 150), ("nvfp4", 150), ("fp8_block", 300), ("fp8_block", 100)):
-    up, down = (Linear.from_float(torch.nn.Linear(*n), format) for n in ((200, hidden), (hidden, 50)))
+    up = Linear.from_float(torch.nn.Linear(200, hidden), format)
+    down = Linear.from_float(torch.nn.Linear(hidden, 50), format)
     x = torch.randn(2, 3, 200, requires_grad=True)
     for by in ("rows", "columns"):
         sharded = ShardedLinear(up, mesh, by)
         torch.testing.assert_close(results(sharded, x), results(up, x))
         assert sharded.part.weight.nbytes < 0.75 * up.weight.nbytes or hidden == 100
-    parts = ShardedLinear(up, mesh, "rows", local=True), ShardedLinear(down, mesh, "columns", local=True)
+    parts = [ShardedLinear(x, mesh, by, local=True) for x, by in ((up, "rows"), (down, "columns"))]
     torch.testing.assert_close(*(results(torch.nn.Sequential(*m), x) for m in (parts, (up, down))))
 
 # The partial sums are 257 and -256. In bfloat16 they would cancel.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import operator
 from collections.abc import Callable
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from anygemm.arrays import NUMPY, Spec, View, as_numpy, view
 from anygemm.backends import conversions
 from anygemm.backends.cpu.pool import MAX_THREADS
 from anygemm.backends.plan import Given, Plan
+from anygemm.caching import cached_property
 from anygemm.dispatch import cpu_backend, device_name, site, to_numpy
 from anygemm.epilogue import Expression, traced
 from anygemm.formats.dtypes import as_dtype

@@ -8,12 +8,13 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from anygemm.caching import cached_property
 from anygemm.formats.dtypes import DType, as_dtype
 
 Shape = tuple[int, ...]
@@ -105,6 +106,8 @@ class NumPy(Library):
         dtype = array.dtype
         if not dtype.isnative:
             return self.view(array.astype(dtype.newbyteorder()))
+        if dtype.hasobject:
+            raise TypeError(f"is {dtype}; convert it to a type of numbers")
         spec = spec_of(dtype, array.shape, array.strides, "cpu", self)
         return _new(View, (spec, _word_at(id(array) + _DATA_FIELD).value, array))
 

@@ -12,9 +12,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
+from anygemm.caching import cached_property
 from anygemm.formats import Format
 
 PANEL = 16

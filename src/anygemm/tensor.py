@@ -7,7 +7,7 @@ import operator
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ import numpy as np
 from anygemm.arrays import NUMPY, TORCH, Library, Shape, Spec, View, as_numpy, library_named, view
 from anygemm.backends import conversions
 from anygemm.backends.plan import Given
+from anygemm.caching import cached_property
 from anygemm.dispatch import Site, device_name, site, to_numpy
 from anygemm.formats import Format, as_format, blocks, dtypes, packed_length
 from anygemm.formats.dtypes import DType, as_dtype, listed

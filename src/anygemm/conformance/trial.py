@@ -36,7 +36,7 @@ def check(
         runs = [(size, exact, ()) for size in case.sizes for exact in (True, False)]
     faults: list[str] = []
     for size, exact, scale_bytes in runs:
-        trial = _Trial(case, size, exact, scale_bytes, device, random)
+        trial = Trial(case, size, exact, scale_bytes, device, random)
         best, *others = trial.solutions()
         count = len(others) if other_solutions is None else other_solutions * exact
         what = f"scale bytes {scale_bytes[0]}..." if scale_bytes else "exact" if exact else "random"
@@ -45,7 +45,9 @@ def check(
     return faults
 
 
-class _Trial:
+class Trial:
+    """One product's operands, and what it should give."""
+
     def __init__(
         self,
         case: Case,
@@ -78,22 +80,28 @@ class _Trial:
             self.options["group_sizes"] = self._placed(np.array(case.groups, np.int32))
 
     def solutions(self) -> list[Plan]:
-        return api.solutions(self.a, self.b, self.c, out=self._new_d().array, **self.options)
+        return api.solutions(self.a, self.b, self.c, out=self.new_d().array, **self.options)
 
     def run(self, solution: Plan) -> Iterator[str]:
-        d = self._new_d()
-        multiply = api.grouped_gemm if self.case.groups else api.gemm
-        multiply(self.a, self.b, c=self.c, out=d.array, solution=solution, **self.options)
+        d = self.new_d()
+        self.multiply(d.array, solution)
         result, is_intact = d.read()
         if not is_intact:
             yield "wrote outside D"
+        yield from self.judge(result, solution)
+
+    def multiply(self, out: Any, solution: Plan | None) -> None:
+        multiply = api.grouped_gemm if self.case.groups else api.gemm
+        multiply(self.a, self.b, c=self.c, out=out, solution=solution, **self.options)
+
+    def judge(self, result: Array, solution: Plan) -> Iterator[str]:
         misses = self.expected.within(solution.tolerance).misses(result)
         if misses.any():
             at = tuple(np.argwhere(misses)[0].tolist())
             expected = self.expected.value[at]
             yield f"{misses.sum()} wrong; D{list(at)} is {result[at]}, not {expected}"
 
-    def _new_d(self) -> Guarded:
+    def new_d(self) -> Guarded:
         nans = np.broadcast_to(data.poison(as_dtype(self.case.d, "d")), self.shape)
         return Guarded.place(nans, self.case.layouts[3], self.device)
 

@@ -145,9 +145,8 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
             ctx.dtypes[0],
         )
     if ctx.needs_input_grad[2]:
-        rows = gradient.reshape(-1, gradient.shape[-1]).to(
-            torch.promote_types(gradient.dtype, torch.float32)
-        )
+        rows = torch.atleast_2d(gradient).flatten(0, -2)
+        rows = rows.to(torch.promote_types(gradient.dtype, torch.float32))
         of_bias = (rows.sum(0) if sizes is None else sum_by_group(rows, sizes)).to(ctx.dtypes[1])
     return of_x, None, of_bias, *[None] * 6
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Iterator
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from anygemm.backends import split
@@ -14,6 +14,7 @@ from anygemm.backends.cpu.chip import Cpu
 from anygemm.backends.cpu.decode import PairLayout
 from anygemm.backends.cpu.pool import MAX_THREADS, SCRATCH_BYTES, Pool
 from anygemm.backends.plan import Backend, Given, Launcher, Plan, Recipe, Signature, Step
+from anygemm.caching import cached_property
 from anygemm.formats import Format, dtypes
 from anygemm.lang import (
     COLUMNS,

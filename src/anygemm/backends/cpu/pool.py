@@ -166,8 +166,8 @@ def _forever(thing: object) -> None:
 
 class _Scratch(threading.local):
     def __init__(self) -> None:
-        self.memory = np.empty(SCRATCH_BYTES + 8192, np.uint8)
-        self.address = self.memory.ctypes.data // 4096 * 4096 + 8192
+        memory = np.empty(SCRATCH_BYTES + 8192, np.uint8)
+        self.place = memory, memory.ctypes.data // 4096 * 4096 + 8192
 
 
 class Pool:
@@ -183,7 +183,9 @@ class Pool:
     def run(self, kernel: int, tasks: int, threads: int, arguments: bytes) -> None:
         if threads - 1 > self._workers:
             self._grow(threads - 1)
-        header = HEADER.pack(self._address, self._scratch.address, kernel, tasks, threads - 1)
+        # At exit a daemon thread loses its thread-local data, but not its variables.
+        _memory, scratch = self._scratch.place
+        header = HEADER.pack(self._address, scratch, kernel, tasks, threads - 1)
         self._run(header + arguments)
 
     def _reset(self) -> None:
@@ -202,12 +204,12 @@ class Pool:
         pointer = ctypes.c_void_p
         with self._growing:
             while self._workers < workers:
-                scratch = _Scratch()
-                _forever(scratch.memory)
+                memory, scratch = _Scratch().place
+                _forever(memory)
                 lock = _function("PyThread_allocate_lock", pointer)()
                 _function("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)(lock, 1)
                 me = self._words[_Word.WORKERS + self._workers * _LINE :]
-                me[: _Worker.ASLEEP] = self._address, scratch.address, lock
+                me[: _Worker.ASLEEP] = self._address, scratch, lock
                 start = _function("PyThread_start_new_thread", ctypes.c_long, pointer, pointer)
                 if start(_worker_address(self._cpu), me.ctypes.data) == -1:
                     raise RuntimeError("could not start a thread; lower set_num_threads")
