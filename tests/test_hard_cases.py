@@ -1,5 +1,6 @@
 """Small products of kinds that other libraries have got wrong. Each runs on every solution."""
 
+import mmap
 import platform
 
 import ml_dtypes
