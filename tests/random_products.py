@@ -71,7 +71,7 @@ class Dice:
             b, c, alpha, epilogue = self.pick(a, *WIDE), self.pick(a, c), alpha * (1 - 2j), None
         else:
             a, b, c, d, alpha, beta, epilogue = "int8", "int8", "int32", "int32", 3, -1, None
-        letters = ("rrrrcsnmb", "ccccrrsnmb", "rcsnmbbb", "rrrrcsnm")
+        letters = ("rrrppcsnmb", "ccccrpsnmb", "rpcsnmbbb", "rrrppcsnm")
         return Case(
             *(a, b, (), d, self.pick(None, c, d), "".join(self.pick(*x) for x in letters)),
             *(alpha, beta, epilogue),

@@ -11,6 +11,7 @@ from fences import fenced
 import anygemm as ag
 from anygemm.arrays import NUMPY, as_numpy
 from anygemm.dispatch import site, to_numpy
+from anygemm.formats import NumberType
 
 BF16, E4M3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 X = np.array([[1, 2], [3, 4]], np.float32)
@@ -333,3 +334,20 @@ def test_tails_before_an_unmapped_page(dtype):
         a, b, c, d = (fenced(np.full((size, size), value, dtype)) for value in (1, 2, 0, np.nan))
         for left, right in ((a, b), (a.T, b.T), (a, ag.quantize(b, "mxfp4").T)):
             assert (ag.gemm(left, right, c, out=d) == 2 * size).all()
+
+
+def test_grouped_bias_that_is_also_the_result(device):
+    """The first group's rows would overwrite the second group's bias."""
+    held = site(device, NUMPY).bring(NUMPY.view(np.float32([[10], [20], [30]])))
+    y = held.owner if device == "cpu" else held
+    a, b = np.ones((3, 4), np.float32), np.ones((3, 4, 1), np.float32)
+    ag.grouped_gemm(a, b, [2, 1, 0], y, out=y, device=device)
+    assert to_numpy(held).tolist() == [[14], [14], [24]]
+
+
+@pytest.mark.parametrize("where", ["sim:sm_90", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_element_with_more_digits_than_e4m3(where):
+    format = ag.Format(NumberType("e1m4", 1, 4, bias=0, max_code=0x1F), "e8m0", 32)
+    a, b = row(format, [2.125] * 32, [127]).to(where), row(format, [1] * 32, [127]).to(where)
+    for plan in ag.solutions(a, b.T, out_dtype="float16"):
+        assert ag.gemm(a, b.T, out_dtype="float16", solution=plan) == 68

@@ -23,6 +23,7 @@ CONFIGS = {
     "llama": LLAMA | {"tie_word_embeddings": True, "attention_bias": True},
     "gpt_oss": LLAMA | EXPERTS | {"intermediate_size": 96},
     "mixtral": LLAMA | EXPERTS | {"intermediate_size": 96},
+    "falcon": SMALL,
     "gpt2": SMALL | {"bos_token_id": 0, "eos_token_id": 0},
 }
 TOKENS = torch.arange(14).reshape(2, 7) * 3

@@ -75,3 +75,10 @@ def test_other_generations(a, b, m, target):
     plan = offline.plans(target, a, b, (m, 8192, 8192))[0]
     assert "mma.sync" in plan.assembly and "wgmma" not in plan.assembly
     assert_assembles(plan, target)
+
+
+@pytest.mark.parametrize("layouts", ["rc", "cc"])
+@pytest.mark.parametrize("a", ["mxfp4", "fp8_row", "float8_e4m3fn"])
+def test_workspace_is_bounded(a, layouts):
+    plans = offline.plans("sm_90", a, "mxfp4", (20000, 4096, 8192), layouts, "bfloat16")
+    assert max(plan.workspace for plan in plans) <= 64 << 20

@@ -171,3 +171,9 @@ def test_a_sound_kernel_runs():
         launch(kernel, 1, "sim:gfx950", x=x)
     with pytest.raises(TypeError, match="takes"):
         launch(kernel, 1, "sim:gfx1100", y=x)
+
+
+def test_a_sibling_chip():
+    a = np.arange(6, dtype=np.float16).reshape(2, 3)
+    assert "gfx1151" in api.explain(a, a.T, device="sim:gfx1151").assembly
+    assert (api.gemm(a, a.T, device="sim:gfx1151") == a @ a.T).all()

@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter
+from functools import partial
 
 import pytest
 from mutated_checkpoints import outcomes, unpack_samples
@@ -19,11 +20,13 @@ def megabytes(field="VmRSS"):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_products(seed, device, request):
-    request.addfinalizer(lambda before=ag.get_num_threads(): ag.set_num_threads(before))
+    request.addfinalizer(partial(ag.set_num_threads, ag.get_num_threads()))
     assert faults_of_family(seed, device, 12) == []
 
 
-@pytest.mark.parametrize(("seed", "target"), enumerate(("gfx950", "gfx1100", "gfx1250", "sm_90")))
+@pytest.mark.parametrize(
+    ("seed", "target"), [*enumerate(("gfx950", "gfx1100", "gfx1250", "sm_90"))]
+)
 def test_random_products_on_the_simulator(seed, target):
     assert faults_of_family(seed, f"sim:{target}") == []
 

@@ -128,3 +128,20 @@ except KeyboardInterrupt:
 
 def test_default_follows_omp_num_threads():
     assert python("print(ag.get_num_threads())", OMP_NUM_THREADS="3") == "3"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_tensors_use_pytorchs_threads_but_not_after_fork():
+    pytest.importorskip("torch")
+    python("""
+import os, torch
+torch.set_num_threads(3), ag.set_num_threads(4)
+a, b = torch.randn(2, 600, 600).sin()
+count = lambda: len(os.listdir("/proc/self/task"))
+before, product = count(), ag.gemm(a, b).numpy()
+assert count() == before
+assert (product == ag.gemm(a.numpy(), b.numpy())).all() and count() == before + 3
+if not (child := os.fork()):
+    os._exit(int((product != ag.gemm(a, b).numpy()).any()))
+assert os.waitpid(child, 0)[1] == 0
+""")

@@ -263,3 +263,9 @@ def test_shards_over_two_processes(tmp_path, monkeypatch):
     finally:
         for rank in ranks:
             rank.kill()
+
+
+def test_gradient_beside_a_numpy_operand():
+    a = torch.ones(2, 3, dtype=torch.complex128, requires_grad=True)
+    ag.gemm(a, np.full((3, 4), 1j)).imag.sum().backward()
+    assert (a.grad == 4).all()

@@ -309,7 +309,8 @@ def _device_of(specs: dict[str, Spec | PackedSpec], asked: str | None) -> str:
 
 def _run_into(call: _Call, views: list[Any], options: tuple[Any, ...]) -> None:
     out = views[3]
-    if not any(_overlaps(held, out, is_c=i == 2) for i, held in enumerate(views) if i != 3):
+    addend = 2 if call.problem.sizes is None else None  # a group's rows all read one row of c
+    if not any(_overlaps(held, out, is_c=i == addend) for i, held in enumerate(views) if i != 3):
         call.run(_given(views, out.pointer))
         return
     place, spec = call.site, out.spec

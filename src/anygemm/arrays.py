@@ -89,7 +89,7 @@ class Library(ABC):
         return self.view(array).pointer
 
     def stream_finder(self, device: str) -> Callable[[], int]:
-        """Gives the caller's current stream."""
+        """Gives the caller's current stream; on the CPU, a library whose threads it uses, or 0."""
         return int
 
     def is_writable(self, array: Any) -> bool:
@@ -154,6 +154,8 @@ class Torch(Library):
         return int(array.data_ptr())
 
     def stream_finder(self, device: str) -> Callable[[], int]:
+        if device == "cpu":
+            return partial(int, ctypes.CDLL(sys.modules["torch"]._C.__file__)._handle)
         # The public call builds a Stream object, which takes longer than our launch.
         return partial(sys.modules["torch"]._C._cuda_getCurrentRawStream, _index(device))
 
@@ -253,7 +255,7 @@ def as_numpy(host: View) -> NDArray[Any]:
 def to_torch(array: NDArray[Any], device: str = "cpu") -> Any:
     """On the CPU, it is the same memory. PyTorch takes none of ml_dtypes' types by itself."""
     torch = importlib.import_module("torch")
-    bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
+    bits = torch.from_numpy(array if array.itemsize > 2 else array.view(f"i{array.itemsize}"))
     return bits.view(getattr(torch, array.dtype.name)).to(device.replace("hip", "cuda"))
 
 

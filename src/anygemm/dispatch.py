@@ -64,7 +64,7 @@ class Site:
         self.backend, self.driver, fallback = open_device(device)
         self.memory = library if library.reaches(device) else fallback
         """Whose allocator and stream are used."""
-        self.stream = (self.memory if self.driver else NUMPY).stream_finder(device)
+        self.stream = self.memory.stream_finder(device)
 
     def empty(self, shape: Shape, dtype: DType) -> View:
         return self.memory.view(self.memory.allocator(shape, dtype, self.device)())

@@ -12,8 +12,12 @@ from anygemm.backends.plan import Plan, Recipe, Step
 from anygemm.backends.sim.machine import SimulationError
 from anygemm.dispatch import device_name, open_device, site, to_numpy
 from anygemm.lang import Kernel, Target
+from anygemm.lang.lower import lower
 
 __all__ = ["SimulationError", "launch", "target_of"]
+
+_LOADED: dict[str, Kernel] = {}
+"""By their code. A driver never unloads one, so one that is traced anew must not load anew."""
 
 
 def target_of(device: str) -> Target:
@@ -35,6 +39,11 @@ def launch(kernel: Kernel, blocks: int, device: str, /, **arguments: Any) -> Non
     addresses = [name for name, given in kernel.arguments.items() if given.register.type.is_address]
     arrays = {name: _contiguous(view(arguments[name], name), name) for name in addresses}
     place = site(device_name(device), next((x.spec.library for x in arrays.values()), NUMPY))
+    for name, array in arrays.items():
+        if array.spec.device not in ("cpu", place.device):
+            raise ValueError(f"{name} is on {array.spec.device}, not {place.device}; move it")
+    if not device.startswith("sim"):  # the simulator reports this very trace's lines
+        kernel = _LOADED.setdefault(lower(kernel), kernel)
     moved = {name: place.bring(array) for name, array in arrays.items()}
     step = Step(
         Recipe(_itself, (kernel,)), blocks, arguments | {n: x.pointer for n, x in moved.items()}

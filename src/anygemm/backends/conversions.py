@@ -98,8 +98,10 @@ def from_codes(
     return plan(steps + ([copy(backend, outer, tensor_scales(y))] if outer else []))
 
 
-def dequantize(backend: Backend, x: Packed, y: Dense, *left_in: bool) -> Step:
-    return Conversion(backend, x, y).each_strand(strands.dequantize, *left_in)
+def dequantize(
+    backend: Backend, x: Packed, y: Dense, block_scales: bool = True, tensor_scale: bool = True
+) -> Step:
+    return Conversion(backend, x, y).each_strand(strands.dequantize, block_scales, tensor_scale)
 
 
 def codes(backend: Backend, x: Packed, y: Dense) -> Step:

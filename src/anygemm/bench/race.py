@@ -39,13 +39,6 @@ class Result(NamedTuple):
     timings: dict[str, Timing]
     """By rival. Ours are those whose names start with "anygemm"."""
 
-    def speed_up(self, peer: str | None = None) -> float:
-        """Over one peer; by default, the fastest."""
-        peers = (
-            [peer] if peer else [name for name in self.timings if not name.startswith("anygemm")]
-        )
-        return min(self.timings[name].seconds for name in peers) / self.timings["anygemm"].seconds
-
     def as_json(self) -> dict[str, Any]:
         return self._asdict() | {"timings": {k: v._asdict() for k, v in self.timings.items()}}
 

@@ -37,7 +37,7 @@ def compile(
     for i, step in enumerate(plan.steps):
         kernel = step.recipe.trace()
         assembly, stem = llvm.assembly(kernel), f"{target}-{a}-{b}-{i}-{kernel.name}"
-        if target not in amd.TARGETS:
+        if not target.startswith("gfx"):
             (out / f"{stem}.ptx").write_text(assembly)
             rows.append((str(out / f"{stem}.ptx"), "", "", str(kernel.shared_bytes), "", ""))
             continue

@@ -48,7 +48,8 @@ class Case:
     c: str | None = None
     layouts: str = "rcrr"
     """Of A, B, C and D: by `r`ows, by `c`olumns, `s`trided both ways, `n`egative, `m`isaligned,
-    or one row `b`roadcast. For a quantized operand, "c" means blocks down its columns."""
+    `p`added to 16 bytes a row, or one row `b`roadcast. For a quantized operand, "c" means blocks
+    down its columns."""
     alpha: complex = 1
     beta: complex = 1
     epilogue: str | None = None
@@ -133,6 +134,8 @@ def _layouts() -> Iterator[Case]:
                 ("rrrr", "bfloat16"),
             )
             yield Case(name, name, (ALIGNED,), name, name, layouts, is_quick=quick)
+    for b, layouts in (("bfloat16", "pppp"), ("mxfp4", "pcbp")):
+        yield Case("bfloat16", b, (AWKWARD,), "bfloat16", None, layouts, is_quick=b == "mxfp4")
     for layouts in ("rcbr", "ccrc", "scss", "ncnn", "mcmm"):
         quick = layouts == "rcbr"
         yield Case(

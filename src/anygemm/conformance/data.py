@@ -114,6 +114,7 @@ def _strides(shape: tuple[int, ...], size: int, layout: str) -> tuple[int, ...]:
         "s": (2 * columns + 3, 2),
         "n": (-columns - 1, -1),
         "m": (columns + 1, 1),
+        "p": (columns // gap * gap + gap, 1),
         "b": (0, 1),
     }.get(layout, (columns + gap, 1))
     matrix = (rows * abs(row) + columns * abs(column)) // gap * gap + gap

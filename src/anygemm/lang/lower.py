@@ -343,31 +343,15 @@ class _Lowering:
         return self.compute(f"getelementptr i8, {self.typed(*op.operands)}")
 
     def op_load(self, op: Op) -> str:
-        (address, *mask), type = op.operands, op.results[0].type
-        if not mask:
-            load = f"load {self.type(type)}, {self.typed(address)}, align {op.detail}"
-            # Otherwise LLVM would wait for every load into LDS before each read of it.
-            is_lds = self.amd and address.type.kind == "shared"
-            return self.compute(load + ", !alias.scope !14, !noalias !12" * is_lds)
-        vector = f"<{type.length} x {self.type(type.element)}>"
-        operands = [self.aligned(address, op), self.as_vector(*mask), (vector, "zeroinitializer")]
-        loaded = self.compute(self.call("llvm.masked.load", vector, operands))
-        return self.compute(f"bitcast {vector} {loaded} to {self.type(type)}")
+        (address,), type = op.operands, op.results[0].type
+        load = f"load {self.type(type)}, {self.typed(address)}, align {op.detail}"
+        # Otherwise LLVM would wait for every load into LDS before each read of it.
+        is_lds = self.amd and address.type.kind == "shared"
+        return self.compute(load + ", !alias.scope !14, !noalias !12" * is_lds)
 
     def op_store(self, op: Op) -> None:
-        address, value, *mask = op.operands
-        if mask:
-            operands = [self.as_vector(value), self.aligned(address, op), self.as_vector(*mask)]
-            self.lines.append(self.call("llvm.masked.store", "void", operands))
-        else:
-            self.lines.append(f"store {self.typed(value, address)}, align {op.detail}")
-
-    def aligned(self, address: Register, op: Op) -> tuple[str, str]:
-        return f"{self.type(address.type)} align {op.detail}", self.name(address)
-
-    def as_vector(self, register: Register) -> tuple[str, str]:
-        vector = f"<{register.type.length} x {self.type(register.type.element)}>"
-        return vector, self.compute(f"bitcast {self.typed(register)} to {vector}")
+        address, value = op.operands
+        self.lines.append(f"store {self.typed(value, address)}, align {op.detail}")
 
     @property
     def ordering(self) -> str:

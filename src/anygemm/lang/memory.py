@@ -37,20 +37,18 @@ class Pointer:
     def cast(self, type: Type) -> Pointer:
         return Pointer(self.address, type)
 
-    def load(self, length: int = 1, *, align: int = 0, mask: Value | None = None) -> Value:
-        """`length` elements. Those that `mask` leaves out are not touched, and read as 0.
+    def load(self, length: int = 1, *, align: int = 0) -> Value:
+        """`length` elements.
 
         `align` is in bytes. By default a GPU takes the vector to be aligned as a whole, up
         to 16 bytes, and a CPU assumes nothing.
         """
         type = self.type.x(length)
-        masks = () if mask is None else (mask,)
-        return emit("load", type, self.address, *masks, detail=align or _natural_alignment(type))
+        return emit("load", type, self.address, detail=align or _natural_alignment(type))
 
-    def store(self, value: Operand, *, align: int = 0, mask: Value | None = None) -> None:
+    def store(self, value: Operand, *, align: int = 0) -> None:
         value = self._checked(value)
-        operands = (self.address, value) if mask is None else (self.address, value, mask)
-        registers = tuple(operand.register for operand in operands)
+        registers = self.address.register, value.register
         current().record("store", (), registers, align or _natural_alignment(value.type))
 
     def atomic(self, operation: str, value: Operand) -> Value:

@@ -181,9 +181,7 @@ def load_codes(index: Value, job: Job) -> None:
     )
 
 
-def dequantize(
-    index: Value, job: Job, block_scales: bool = True, tensor_scale: bool = True
-) -> None:
+def dequantize(index: Value, job: Job, block_scales: bool, tensor_scale: bool) -> None:
     """A product that applies either kind of scale itself leaves it out."""
     _, batch, row, column, strand = find_strand(index, job)
     source = PackedMatrix.declare("x", job.layout, shape(), batch)

@@ -86,12 +86,15 @@ def chosen_modules(model: nn.Module, skip: Sequence[str]) -> list[str]:
 
 
 def is_linear(module: nn.Module) -> bool:
-    """A subclass may compute something else."""
-    return type(module) is nn.Linear or is_conv1d(module)
+    """Other subclasses may compute something else."""
+    is_falcons = _class_of(module) == "transformers.models.falcon.modeling_falcon.FalconLinear"
+    return type(module) is nn.Linear or is_falcons or is_conv1d(module)
 
 
 def is_conv1d(module: nn.Module) -> bool:
     """GPT-2's linear layer, whose weight is [K, N]."""
-    return (
-        f"{type(module).__module__}.{type(module).__name__}" == "transformers.pytorch_utils.Conv1D"
-    )
+    return _class_of(module) == "transformers.pytorch_utils.Conv1D"
+
+
+def _class_of(module: nn.Module) -> str:
+    return f"{type(module).__module__}.{type(module).__name__}"

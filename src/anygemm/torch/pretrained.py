@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -36,7 +37,7 @@ def from_pretrained(
     activations: str | Format | None = None,
     rule: str | None = None,
 ) -> Any:
-    """A model from its folder, or its name on the Hub. Its weights are never expanded.
+    """A model from its folder, or its name on the Hub. Its linear layers are never expanded.
 
     With `format`, the layers that `quantize_` would take are quantized as they are read.
     `dtype` is that of everything else; by default, the config's.
@@ -113,6 +114,12 @@ class _Filling:
                 self._replace_experts(name, module)
             elif is_linear(module) and f"{name}.weight" in self.sources:
                 self._replace_linear(name, module)
+        if expanded := [name for name in self.sources if self._is_quantized(name)]:
+            warnings.warn(
+                f"{len(expanded)} quantized tensors, such as {expanded[0]}, belong to no linear "
+                "layer, and so are held dequantized",
+                stacklevel=3,
+            )
         for name in self.sources:
             pieces = [
                 x.dequantize() if isinstance(x, QuantizedTensor) else x for x in self._pieces(name)

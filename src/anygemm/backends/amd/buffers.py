@@ -160,14 +160,12 @@ class BufferPointer(Pointer):
     def cast(self, type: Type) -> Pointer:
         return BufferPointer(self.address, type, self.buffer)
 
-    def load(self, length: int = 1, *, align: int = 0, mask: Value | None = None) -> Value:
-        assert mask is None
+    def load(self, length: int = 1, *, align: int = 0) -> Value:
         piece = self._piece(length, align)
         starts = range(0, length * self.type.size, piece.size)
         return vector([self.buffer.load(piece, (self.address + at).view(i32)) for at in starts])
 
-    def store(self, value: Operand, *, align: int = 0, mask: Value | None = None) -> None:
-        assert mask is None
+    def store(self, value: Operand, *, align: int = 0) -> None:
         value = self._checked(value)
         piece = self._piece(len(value), align)
         for i, part in enumerate(value.split(piece.length)):
@@ -208,4 +206,4 @@ def _cache_bits(glc: bool, slc: bool, loads: bool = False) -> int:
     if loads and "gfx10" in current().target.features:
         return 0b101 * glc | slc << 1  # with dlc, to pass its second cache too
     # gfx942 and gfx950 spell the device's scope sc1.
-    return glc << (4 if "int8 mfma" in current().target.features else 0) | slc << 1
+    return glc << (4 if "sc1" in current().target.features else 0) | slc << 1

@@ -7,8 +7,8 @@ from anygemm.lang import Target
 _CDNA = {"gfx9", "mfma", "dot2", "buffer add", "loads to LDS"}
 _FEATURES = {
     "gfx90a": _CDNA | {"first int8 mfma"},
-    "gfx942": _CDNA | {"int8 mfma", "FNUZ mfma"},
-    "gfx950": _CDNA | {"int8 mfma", "OCP mfma", "gfx950", "bf16"},
+    "gfx942": _CDNA | {"int8 mfma", "FNUZ mfma", "sc1"},
+    "gfx950": _CDNA | {"int8 mfma", "OCP mfma", "gfx950", "bf16", "sc1"},
     "gfx1030": {"gfx10", "dpp8", "dot2", "loads to LDS"},
     "gfx1100": {"gfx11", "dpp8", "dot2", "buffer add"},
     "gfx1201": {"gfx12", "dpp8", "dot2", "buffer add"},

@@ -107,7 +107,7 @@ class CpuBackend(Backend):
         threads = min(step.arguments.get("threads", self.threads), tasks)
 
         def launch(given: Given, stream: int) -> None:
-            run(function.address, tasks, threads, pack(*values(given)))
+            run(function.address, tasks, threads, pack(*values(given)), stream)
 
         return launch
 
@@ -126,7 +126,7 @@ class CpuBackend(Backend):
             problem = problem.transposed()
         decodings = _decodings(problem)
         type = f64 if decodings is None or problem.sums == dtypes.float64 else f32
-        sizes, threads = tiled.blocking(self.cpu, type), self._threads_for(problem)
+        sizes, threads = tiled.blocking(self.cpu), self._threads_for(problem)
         rows, columns = _task_shape(problem, sizes, threads)
         recipe = Recipe(tiled.tiled, (self.cpu, problem.kind, decodings or CAREFUL, type, sizes))
         summary = (

@@ -2,6 +2,9 @@
 
 Tasks are claimed from one counter, by the caller too, so a worker that wakes late delays
 nobody. Idle workers spin briefly and then sleep. A caller that finds the pool busy works alone.
+
+PyTorch's OpenMP threads spin between its operations, and would keep our workers off the cores.
+So for its tensors, that team takes the workers' place.
 """
 
 from __future__ import annotations
@@ -16,6 +19,7 @@ from functools import cache
 
 import numpy as np
 
+from anygemm.backends.cpu import openmp
 from anygemm.backends.cpu.chip import Cpu
 from anygemm.backends.cpu.instructions import call, default_float_mode, pause
 from anygemm.lang import (
@@ -50,18 +54,19 @@ _LINE = 16
 class _Word(IntEnum):
     """The pool's shared state."""
 
-    BUSY, KERNEL, ARGUMENTS, TASKS, ACQUIRE, RELEASE, YIELD = range(7)
+    BUSY, KERNEL, ARGUMENTS, TASKS, ACQUIRE, RELEASE, YIELD, MEMBER, SEATS = range(9)
     UNCLAIMED, DONE, WORKERS = _LINE, 2 * _LINE, 3 * _LINE
 
 
 class _Worker(IntEnum):
     """Each worker's own line of it."""
 
-    POOL, SCRATCH, LOCK, ASLEEP = range(4)
+    POOL, SCRATCH, LOCK, ASLEEP, SEAT = range(5)
+    """A seat is the scratch of one member of an OpenMP team."""
 
 
-HEADER = struct.Struct("<qqqqq24x")
-"""Before a kernel's arguments: the pool, the caller's scratch, the kernel, tasks and helpers."""
+HEADER = struct.Struct("<qqqqqq16x")
+"""Before a kernel's arguments: those of `_caller`."""
 
 
 def _caller(cpu: Cpu) -> Kernel:
@@ -69,6 +74,7 @@ def _caller(cpu: Cpu) -> Kernel:
         pool, scratch = pointer_argument("pool", i64), pointer_argument("scratch")
         function = argument("kernel", global_address)
         tasks, helpers = argument("tasks", i64), argument("helpers", i64)
+        start_team = argument("start_team", global_address)
         arguments = argument("arguments", global_address, record_bytes=64)
         with default_float_mode(scratch.advance(-8)):
             shares = Variable(False)
@@ -78,8 +84,13 @@ def _caller(cpu: Cpu) -> Kernel:
                 pool[_Word.KERNEL], pool[_Word.ARGUMENTS] = function.view(i64), arguments.view(i64)
                 pool[_Word.TASKS], pool[_Word.DONE] = tasks, 0
                 (pool + _Word.UNCLAIMED).atomic("exchange", tasks)
-                _wake(pool, minimum(helpers, tasks - 1))
-                _work(pool, scratch)
+                with when(start_team.view(i64) == 0):
+                    _wake(pool, minimum(helpers, tasks - 1))
+                    _work(pool, scratch)
+                with otherwise():
+                    pool[_Word.SEATS] = helpers + 1
+                    usual = constant(0, i32)  # the team's size, and flags
+                    call(start_team, _address(pool, _Word.MEMBER), pool.address, usual, usual)
                 _wait_until_done(pool, tasks)
                 (pool + _Word.BUSY).atomic("exchange", 0)
             with otherwise(), loop(0, tasks) as task:
@@ -102,6 +113,18 @@ def _worker(cpu: Cpu) -> Kernel:
             with when(idle.value > SPINS):
                 _sleep(pool, me)
                 idle.value = 0
+    return kernel
+
+
+def _member(cpu: Cpu) -> Kernel:
+    """What each thread of an OpenMP team runs."""
+    with Kernel("join", cpu.target) as kernel:
+        pool = Pointer(argument("pool", global_address, record_bytes=8), i64)
+        seat = (pool + _Word.SEATS).atomic("add", -1) - 1
+        with when(seat >= 0):
+            scratch = Pointer(_address(pool + (_Word.WORKERS + seat * _LINE), _Worker.SEAT), i64)
+            with default_float_mode(scratch.advance(-8)):
+                _work(pool, scratch)
     return kernel
 
 
@@ -180,18 +203,22 @@ class Pool:
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
-    def run(self, kernel: int, tasks: int, threads: int, arguments: bytes) -> None:
-        if threads - 1 > self._workers:
+    def run(self, kernel: int, tasks: int, threads: int, arguments: bytes, library: int) -> None:
+        """`library` is the handle of one whose OpenMP threads may serve, or 0."""
+        start_team = openmp.starter(library, threads) if library and threads > 1 else 0
+        if start_team and threads > self._seats:
+            self._add_seats(threads)
+        elif not start_team and threads - 1 > self._workers:
             self._grow(threads - 1)
         # At exit a daemon thread loses its thread-local data, but not its variables.
         _memory, scratch = self._scratch.place
-        header = HEADER.pack(self._address, scratch, kernel, tasks, threads - 1)
+        header = HEADER.pack(self._address, scratch, kernel, tasks, threads - 1, start_team)
         self._run(header + arguments)
 
     def _reset(self) -> None:
         self._words = np.zeros(_Word.WORKERS + MAX_THREADS * _LINE, np.int64)
         _forever(self._words)
-        self._address, self._workers = self._words.ctypes.data, 0
+        self._address, self._workers, self._seats = self._words.ctypes.data, 0, 0
         self._growing = threading.Lock()
         for word, function in (
             (_Word.ACQUIRE, ctypes.pythonapi.PyThread_acquire_lock),
@@ -199,6 +226,15 @@ class Pool:
             (_Word.YIELD, ctypes.CDLL(None).sched_yield),
         ):
             self._words[word] = ctypes.cast(function, ctypes.c_void_p).value or 0
+
+    def _add_seats(self, seats: int) -> None:
+        with self._growing:
+            self._words[_Word.MEMBER] = _lasting(_member, self._cpu)
+            while self._seats < seats:
+                memory, scratch = _Scratch().place
+                _forever(memory)
+                self._words[_Word.WORKERS + self._seats * _LINE + _Worker.SEAT] = scratch
+                self._seats += 1
 
     def _grow(self, workers: int) -> None:
         pointer = ctypes.c_void_p
@@ -211,13 +247,14 @@ class Pool:
                 me = self._words[_Word.WORKERS + self._workers * _LINE :]
                 me[: _Worker.ASLEEP] = self._address, scratch, lock
                 start = _function("PyThread_start_new_thread", ctypes.c_long, pointer, pointer)
-                if start(_worker_address(self._cpu), me.ctypes.data) == -1:
+                if start(_lasting(_worker, self._cpu), me.ctypes.data) == -1:
                     raise RuntimeError("could not start a thread; lower set_num_threads")
                 self._workers += 1
 
 
 @cache
-def _worker_address(cpu: Cpu) -> int:
-    function = llvm.Function(_worker(cpu))
+def _lasting(schedule: Callable[[Cpu], Kernel], cpu: Cpu) -> int:
+    """The address of code that is never freed."""
+    function = llvm.Function(schedule(cpu))
     _forever(function)
     return function.address

@@ -50,7 +50,7 @@ class Blocking(NamedTuple):
     max_columns: int
 
 
-def blocking(cpu: Cpu, type: Type) -> Blocking:
+def blocking(cpu: Cpu) -> Blocking:
     # Two vectors of B and one broadcast of A leave the other registers for sums.
     return Blocking(12 if cpu.registers == 32 else 6, 2, 384, 11 * STRIP, 1024)
 

@@ -9,13 +9,13 @@ from itertools import product
 from anygemm.arrays import VECTOR_BYTES
 from anygemm.backends.nvidia import hopper
 from anygemm.backends.nvidia.hopper import SWIZZLE_BYTES, SharedOperand, TensorMap
+from anygemm.backends.nvidia.layout import SPAN
 from anygemm.backends.nvidia.weights import streamed_scale_bytes
 from anygemm.lang import COLUMNS, Index, Pointer, Value, argument, ceil_div, i32, round_up
 from anygemm.layout import PANEL
 from anygemm.operand import Arguments, Dense, DenseKind, Operand, Packed, PackedKind
 
 MAX_BATCH_RANK = 2
-SPAN = 64
 
 
 def has_aligned_lines(x: Dense) -> bool:

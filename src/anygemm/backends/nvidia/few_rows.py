@@ -16,13 +16,12 @@ from anygemm.backends.gpu.finish import sum_over_waves
 from anygemm.backends.gpu.shared_tile import SharedTile
 from anygemm.backends.gpu.tiled import ordinary_scales
 from anygemm.backends.nvidia import instructions as ptx
+from anygemm.backends.nvidia.layout import SPAN
 from anygemm.backends.nvidia.weights import STEP, WeightTile, streamed_scale_bytes, unapplied_shift
 from anygemm.lang import (
     COLUMNS,
-    Digit,
     Index,
     Kernel,
-    LaneLayout,
     Pointer,
     Type,
     Value,
@@ -51,27 +50,21 @@ from anygemm.parts.packed import header
 from anygemm.parts.product import CAREFUL, Decodings, Product, Tile
 from anygemm.problem import ProblemKind
 
-SPAN = 64
-_TWO_STEPS = LaneLayout((Digit(8, rows=1), Digit(4, columns=8)), ())
-"""The rows that lanes name, for `load_matrices` to give the B fragments of two steps."""
-
 
 class Shape(NamedTuple):
     rows: int
     """Of activations."""
     panels: int
     warps: int
-    tiles: int
-    """Along K, in one stage."""
     stages: int
+    """Each holds one tile of every panel."""
     prefetch: int = 0
     """Tiles of each panel that go to L2 while the kernel before this one drains."""
 
     def stage_bytes(self, layout: Layout) -> tuple[int, int, int]:
         """Codes, scales and activations."""
-        count = self.panels * self.tiles
-        activations = self.rows * (self.tiles * SPAN * 2 + 16)
-        return count * layout.tile_bytes, count * streamed_scale_bytes(layout), activations
+        codes, scales = self.panels * layout.tile_bytes, self.panels * streamed_scale_bytes(layout)
+        return codes, scales, self.rows * (SPAN * 2 + 16)
 
     def shared_bytes(self, layout: Layout) -> int:
         return self.warps * self.stages * sum(self.stage_bytes(layout))
@@ -91,7 +84,7 @@ def few_rows(
     threads = 32 * shape.warps
     with Kernel("few_rows", gpu.target, threads, blocks_per_core=max(512 // threads, 1)) as kernel:
         ptx.let_next_kernel_start()
-        if shape.prefetch and kind.sizes is None and kind.alpha is None:
+        if shape.prefetch and kind.alpha is None:
             _prefetch(Product(kind, CAREFUL).tile(block(), shape.rows, columns), shape)
         ptx.wait_for_earlier_kernels()
         product = Product(kind, decodings)
@@ -112,19 +105,19 @@ def _stream(
 ) -> list[list[Variable]]:
     weights = tile.b
     assert isinstance(weights, PackedFactor)
-    sizes, depth = shape.stage_bytes(weights.matrix.layout), shape.tiles * SPAN
+    sizes = shape.stage_bytes(weights.matrix.layout)
     memory = shared(u8, shape.warps * shape.stages * sum(sizes))
     mine = memory.advance(wave() * (shape.stages * sum(sizes)))
 
     def stage(number: Index) -> _Stage:
         start = mine.advance(number * sum(sizes))
         activations = SharedTile(
-            start.advance(sum(sizes[:2])).cast(type), (shape.rows, depth), COLUMNS
+            start.advance(sum(sizes[:2])).cast(type), (shape.rows, SPAN), COLUMNS
         )
         return _Stage(start, start.advance(sizes[0]), activations)
 
     sums = [[Variable(0, f32.x(4)) for _ in range(0, shape.rows, 8)] for _ in range(shape.panels)]
-    first, stride = tile.k_start + wave() * depth, shape.warps * depth
+    first, stride = tile.k_start + wave() * SPAN, shape.warps * SPAN
     for ahead in range(shape.stages - 1):
         _copy(tile, x, shape, first + ahead * stride, stage(ahead))
     reading, filling = Variable(0), Variable(shape.stages - 1)
@@ -139,40 +132,32 @@ def _stream(
 
 
 def _copy(tile: Tile, x: DenseMatrix, shape: Shape, k: Value, stage: _Stage) -> None:
-    """One stage. What lies past the end of K comes as zeros."""
+    """One stage, 16 bytes to a lane. What lies past the end of K comes as zeros."""
     assert isinstance(tile.b, PackedFactor)
     matrix, layout = tile.b.matrix, tile.b.matrix.layout
     with when(k < tile.k_stop):
-        tiles_left = ceil_div(tile.k_stop - k, SPAN)
         for panel, row in enumerate(_panel_rows(tile, shape)):
-            size = layout.tile_bytes
-            target, source = stage.codes.advance(panel * shape.tiles * size), matrix.tile(row, k)
-            for first in range(0, shape.tiles * size, 32 * 16):
+            target, source = stage.codes.advance(panel * layout.tile_bytes), matrix.tile(row, k)
+            for first in range(0, layout.tile_bytes, 32 * 16):
                 at = first + lane() * 16
-                with when(at < shape.tiles * size):
-                    valid = 16 if first + 32 * 16 <= size else where(at < tiles_left * size, 16, 0)
-                    ptx.copy_async(target.advance(at), source.advance(at), valid)
+                with when(at < layout.tile_bytes):
+                    ptx.copy_async(target.advance(at), source.advance(at), 16)
 
         if size := streamed_scale_bytes(layout):
-            pieces = shape.tiles * size // 16
+            pieces = size // 16
             for first in range(0, shape.panels * pieces, 32):
-                panel_number, at = (first + lane()) // pieces, (first + lane()) % pieces * 16
-                row = minimum(tile.column + panel_number * PANEL, _last_panel(tile))
-                source = matrix.scale_pointer(row // PANEL * PANEL, 0).advance(
-                    k // SPAN * size + at
-                )
-                with when(panel_number < shape.panels):
-                    valid = where(at < tiles_left * size, 16, 0)
-                    ptx.copy_async(stage.scales.advance((first + lane()) * 16), source, valid)
+                number, at = (first + lane()) // pieces, (first + lane()) % pieces * 16
+                row = minimum(tile.column + number * PANEL, _last_panel(tile))
+                scales = matrix.scale_pointer(row // PANEL * PANEL, 0)
+                target = stage.scales.advance((first + lane()) * 16)
+                with when(number < shape.panels):
+                    ptx.copy_async(target, scales.advance(k // SPAN * size + at), 16)
 
-        pieces = shape.tiles * SPAN // 8
-        for first in range(0, shape.rows * pieces, 32):
-            row, at = first // pieces + lane() // pieces, first % pieces + lane() % pieces * 8
+        for first in range(0, shape.rows, 4):
+            row, at = first + lane() // 8, lane() % 8 * 8
             with when(row < minimum(tile.stop_row - tile.row, shape.rows)):
-                valid = clamp((x.shape[1] - k - at) * 2, 0, 16)
-                ptx.copy_async(
-                    stage.activations.at(row, at), x.at(tile.row + row, k + at), valid, keep=True
-                )
+                target, source = stage.activations.at(row, at), x.at(tile.row + row, k + at)
+                ptx.copy_async(target, source, clamp((x.shape[1] - k - at) * 2, 0, 16), keep=True)
     ptx.commit_copies()
 
 
@@ -181,47 +166,38 @@ def _multiply(
     type: Type,
     shape: Shape,
     interval: int | None,
-    first_k: Value,
+    k: Value,
     stage: _Stage,
     sums: list[list[Variable]],
 ) -> None:
     assert isinstance(tile.b, PackedFactor)
     mma, layout = ptx.mma(type), tile.b.matrix.layout
     steps_per_scale = math.gcd(interval or SPAN, SPAN) // STEP
-    row, column = _TWO_STEPS.origin(lane())
-    last_row = minimum(tile.stop_row - tile.row, shape.rows) - 1
-    for t in range(shape.tiles):
-        k = first_k + t * SPAN
-        places = [
-            [
-                stage.activations.at(minimum(first + row, last_row), t * SPAN + at + column)
-                for at in (0, 32)
-            ]
-            for first in range(0, shape.rows, 8)
-        ]
-        x = [
-            [half for p in line for half in ptx.load_matrices(p, 4).view(type).split(4)]
-            for line in places
-        ]
-        for panel, n in enumerate(_panel_rows(tile, shape)):
-            held = panel * shape.tiles + t
-            codes = stage.codes.advance(held * layout.tile_bytes)
-            scales = stage.scales.advance(held * streamed_scale_bytes(layout))
-            weights = WeightTile.from_shared(tile.b, codes, scales, n, k)
-            for first in range(0, SPAN // STEP, steps_per_scale):
-                partials = (
-                    [Variable(0, total.type) for total in sums[panel]] if interval else sums[panel]
-                )
-                for step in range(first, first + steps_per_scale):
-                    fragment = weights.fragment(step)
-                    for partial, line in zip(partials, x, strict=True):
-                        partial.value = mma(fragment, line[step], partial.value)
-                for i, total in enumerate(sums[panel] if interval else ()):
-                    at = tile.row + 8 * i, k + first * STEP
-                    factor = scaling.slot_scales(tile.a, mma.c, COLUMNS, *at, is_aligned=False)
-                    if tile.b.scales_sums:
-                        factor *= weights.row_scales(first)
-                    total.value = fma(partials[i].value, factor, total.value)
+    x = [_fragments(tile, shape, stage.activations, first) for first in range(0, shape.rows, 8)]
+    for panel, (n, totals) in enumerate(zip(_panel_rows(tile, shape), sums, strict=True)):
+        codes = stage.codes.advance(panel * layout.tile_bytes)
+        scales = stage.scales.advance(panel * streamed_scale_bytes(layout))
+        weights = WeightTile.from_shared(tile.b, codes, scales, n, k)
+        for first in range(0, SPAN // STEP, steps_per_scale):
+            partials = [Variable(0, total.type) for total in totals] if interval else totals
+            for step in range(first, first + steps_per_scale):
+                fragment = weights.fragment(step)
+                for partial, line in zip(partials, x, strict=True):
+                    partial.value = mma(fragment, line[step].view(type), partial.value)
+            for i, total in enumerate(totals if interval else ()):
+                at = tile.row + 8 * i, k + first * STEP
+                factor = scaling.slot_scales(tile.a, mma.c, COLUMNS, *at, is_aligned=False)
+                if tile.b.scales_sums:
+                    factor *= weights.row_scales(first)
+                total.value = fma(partials[i].value, factor, total.value)
+
+
+def _fragments(tile: Tile, shape: Shape, held: SharedTile, first_row: int) -> list[Value]:
+    """Of 8 rows, for each step. Past the last row, it is read again."""
+    row, column = ptx.FOUR_ALONG_K.origin(lane())
+    row = minimum(first_row + row, minimum(tile.stop_row - tile.row, shape.rows) - 1)
+    loaded = (ptx.load_matrices(held.at(row, at + column), 4) for at in (0, 32))
+    return [fragment for words in loaded for fragment in words.split(2)]
 
 
 def _prefetch(tile: Tile, shape: Shape) -> None:

@@ -1,7 +1,7 @@
 """Both operands narrow, on Hopper's FP8 tensor cores.
 
 FP8 codes serve as they are stored. FP4 and FP6 become E4M3 with their scales folded in, which
-is exact while the scales span few enough binades; `unless_ordinary` guards what runs if not.
+is exact while the scales span few enough binades; `if_ordinary_is` guards what runs if not.
 The instruction's accumulator is short, so it only ever sums 128 of K, for half of the rows.
 While it does, the next stage's weights are decoded.
 """
@@ -15,8 +15,8 @@ from anygemm.backends.gpu import scaling
 from anygemm.backends.gpu.chip import Gpu
 from anygemm.backends.gpu.tiled import ordinary_scales
 from anygemm.backends.nvidia import hopper
-from anygemm.backends.nvidia.boxes import SPAN, Boxes, CoreBoxes, PackedBoxes
-from anygemm.backends.nvidia.layout import FragmentLayout
+from anygemm.backends.nvidia.boxes import Boxes, CoreBoxes, PackedBoxes
+from anygemm.backends.nvidia.layout import SPAN, FragmentLayout
 from anygemm.backends.nvidia.pipeline import Pipeline, Shape, Work
 from anygemm.backends.nvidia.weights import WeightTile
 from anygemm.backends.plan import Recipe
@@ -60,7 +60,8 @@ def decoding(format: Format) -> Decoding | None:
     """None if it cannot enter. The type `u8` stands for E4M3."""
     if format.element == e4m3 and format.block_length % DEPTH == 0:
         return Decoding(format, u8, folds=False)
-    if format.element.bits == 8 or format.scale != e8m0 or format.block != (1, 32):
+    fits = format.element.bits < 8 and format.element.mantissa_bits <= e4m3.mantissa_bits
+    if not fits or format.scale != e8m0 or format.block != (1, 32):
         return None
     top = math.floor(math.log2(e4m3.max / format.element.max))
     # Above `highest`, the factor for a block of zeros would have no exponent left.
@@ -145,8 +146,8 @@ def stage_activations(index: Value, kind: PackedKind, how: Decoding, batch_rank:
         target[32 * i + lane()] = word
 
 
-def unless_ordinary(gpu: Gpu, recipe: Recipe, decodings: Decodings, wanted: bool = False) -> Kernel:
-    """Another kernel, to run only if these decodings are not exact; or only if they are."""
+def if_ordinary_is(gpu: Gpu, recipe: Recipe, decodings: Decodings, wanted: bool) -> Kernel:
+    """Another kernel, to run only if these decodings are exact; or only if they are not."""
 
     def verdict() -> Value:
         gpu.begin()

@@ -80,6 +80,10 @@ def mma(type: Type, wide_doubles: bool = False) -> MatrixInstruction:
     return MatrixInstruction(name.replace(".aligned", ""), type, total, a, b, c, instruction)
 
 
+FOUR_ALONG_K = LaneLayout((Digit(8, rows=1), Digit(4, columns=8)), ())
+"""The rows that lanes name, for `load_matrices` to give 8 x 32 elements."""
+
+
 def load_matrices(row: Pointer, count: int, transposed: bool = False) -> Value:
     """Lanes 8i to 8i + 7 name the 16-byte rows of matrix i. Each lane gets a word of each."""
     text = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16 {{%0}}, [%1];"

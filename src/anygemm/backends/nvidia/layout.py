@@ -20,6 +20,9 @@ from typing import Any
 
 from anygemm.layout import PANEL, Layout
 
+SPAN = 64
+"""Columns in a tile."""
+
 # A code's bits from the lowest to the sign, for each pair that a word holds whole.
 _FP4 = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (14, 10, 11, 13))
 _FP8 = (tuple(range(8, 16)), tuple(range(8)))
@@ -29,7 +32,7 @@ _E3M2 = ((5, 6, 7, 8, 9, 15), (0, 1, 2, 3, 4, 10))
 
 @dataclass(frozen=True)
 class FragmentLayout(Layout):
-    span = 64
+    span = SPAN
     strands = 4
     strand_step = 2
     columns = tuple(8 * pair + half for pair in range(8) for half in range(2))

@@ -50,7 +50,8 @@ class Operands:
         x = replace(padded, shape=a.shape)
         if isinstance(a, Packed):
             decoding = plain_decoding(a.kind, type)
-            step = conversions.dequantize(backend, a, x, bool(decoding and decoding.folds), False)
+            folds = bool(decoding and decoding.folds)
+            step = conversions.dequantize(backend, a, x, block_scales=folds, tensor_scale=False)
         else:
             step = conversions.copy(backend, a, x)
         size = math.prod(padded.shape) * type.size

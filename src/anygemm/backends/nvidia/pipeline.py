@@ -13,8 +13,9 @@ from typing import NamedTuple
 from anygemm.backends.gpu import scaling
 from anygemm.backends.nvidia import hopper, stores
 from anygemm.backends.nvidia import instructions as ptx
-from anygemm.backends.nvidia.boxes import SPAN, Boxes, PackedBoxes
+from anygemm.backends.nvidia.boxes import Boxes, PackedBoxes
 from anygemm.backends.nvidia.hopper import WARPGROUP, Barriers
+from anygemm.backends.nvidia.layout import SPAN
 from anygemm.backends.nvidia.stores import SLAB
 from anygemm.backends.nvidia.weights import WeightTile, unapplied_shift
 from anygemm.lang import (

@@ -10,6 +10,7 @@ from functools import partial
 from anygemm.backends import split
 from anygemm.backends.gpu.backend import GpuBackend
 from anygemm.backends.nvidia import boxes, few_rows, fp8, many_rows, shapes
+from anygemm.backends.nvidia.layout import SPAN
 from anygemm.backends.nvidia.operands import Operands, staged_rows
 from anygemm.backends.nvidia.pipeline import Shape
 from anygemm.backends.plan import Plan, Recipe, Step
@@ -27,7 +28,11 @@ FP8_ROWS = 512
 
 
 def fast_plans(backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
-    problem = _weights_last(problem)
+    plans = _in_parts(backend, _weights_last(problem))
+    return (plan for plan in plans if plan.workspace <= split.MAX_WORKSPACE)
+
+
+def _in_parts(backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
     rows = staged_rows(backend, problem) if _can_copy_weights(problem) else problem.m
     if rows >= problem.m:
         yield from _plans(backend, problem)
@@ -68,12 +73,12 @@ def _plans(backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
 
 
 def _weights_last(problem: Problem) -> Problem:
-    """The quantized operand; of two, the larger; of none, so that D's rows are contiguous."""
+    """The quantized one; of two, B unless it is short; of none, so that D is stored by rows."""
     a_is_packed, b_is_packed = (isinstance(x, Packed) for x in (problem.a, problem.b))
     if a_is_packed != b_is_packed:
         swaps = a_is_packed
     elif a_is_packed or min(problem.m, problem.n) < 128:
-        swaps = problem.m > problem.n
+        swaps = problem.n < min(problem.m, FP8_ROWS)
     else:
         swaps = problem.d.kind.axis != COLUMNS
     return problem.transposed() if swaps else problem
@@ -138,7 +143,7 @@ def _pipeline_step(
     backend: GpuBackend, recipe: Recipe, problem: Problem, shape: Shape, maps: Arguments
 ) -> Step:
     if shape.copied_rows:
-        lines = shape.copied_rows if problem.d.kind.axis == COLUMNS else boxes.SPAN
+        lines = shape.copied_rows if problem.d.kind.axis == COLUMNS else SPAN
         maps |= boxes.dense_map("d_map", problem.d, lines)
     blocks = count_tiles(problem, shape.rows, shape.columns) * shape.splits
     if shape.splits == 1:
@@ -185,7 +190,7 @@ def fp8_plan(
     assert decodings and decodings[0] and isinstance(x, Packed)
 
     def guarded(step: Step, wanted: bool) -> Step:
-        recipe = Recipe(fp8.unless_ordinary, (gpu, step.recipe, decodings, wanted))
+        recipe = Recipe(fp8.if_ordinary_is, (gpu, step.recipe, decodings, wanted))
         headers = {"a_header": problem.a.slot, "b_header": problem.b.slot}
         return replace(step, recipe=recipe, arguments=step.arguments | headers)
 

@@ -13,14 +13,13 @@ from operator import or_
 from anygemm.backends.gpu.chip import Gpu
 from anygemm.backends.gpu.shared_tile import SharedTile
 from anygemm.backends.nvidia import instructions as ptx
+from anygemm.backends.nvidia.layout import SPAN
 from anygemm.backends.nvidia.weights import Moves, gather_bits
 from anygemm.formats import FixedPointType, Format, NumberType, dtypes, e4m3, e8m0
 from anygemm.lang import (
     COLUMNS,
-    Digit,
     Index,
     Kernel,
-    LaneLayout,
     Value,
     Variable,
     argument,
@@ -55,12 +54,10 @@ from anygemm.parts.packed import PackedMatrix, header
 from anygemm.parts.quantize import quotients, scale_for
 from anygemm.parts.strands import Job, digits, raise_to, shape
 
-SPAN = 64
 CHUNK = 4 * SPAN
 """Columns that a warp takes at a time."""
 WARPS, ROW_WARPS = 4, 8
 _MAGNITUDES, _SIGNS = 0x7FFF7FFF, 0x80008000
-_FOUR_PAIRS = LaneLayout((Digit(8, rows=1), Digit(4, columns=8)), ())
 
 
 def takes(source: DenseKind, format: Format, rule: str | None) -> bool:
@@ -153,7 +150,7 @@ def _tiles(
         ptx.copy_async(held.at(i, lane() * 8), source.at(row + i, column), valid)
     ptx.commit_copies()
     ptx.wait_for_copies(0)
-    mine = held.corner(*_FOUR_PAIRS.origin(lane()))
+    mine = held.corner(*ptx.FOUR_ALONG_K.origin(lane()))
     with loop(0, minimum(source.shape[1] - first, CHUNK), SPAN) as at:
         places = (mine.at(half, at + far) for half in (0, 8) for far in (0, 32))
         yield first + at, [pair for place in places for pair in ptx.load_matrices(place, 4)]

@@ -64,7 +64,7 @@ def for_few_rows(operands: Operands) -> few_rows.Shape:
         most = 2 if len(layout.scale_groups) <= 2 else 1  # look-ups take registers
     rounds = ceil_div(total, most * gpu.cores)
     panels = ceil_div(total, rounds * gpu.cores) if rounds <= 2 else min(most, 4)
-    prefetch = min(PREFETCHED_BYTES // (total * layout.tile_bytes), 32)
+    prefetch = 0 if problem.sizes else min(PREFETCHED_BYTES // (total * layout.tile_bytes), 32)
     # A lone block takes its whole SM, or the next kernel's would come to lie two on some.
     room = gpu.shared_limit if rounds == 1 else gpu.shared_limit // 2 - _RESERVED
     most_warps = (
@@ -77,7 +77,7 @@ def for_few_rows(operands: Operands) -> few_rows.Shape:
         else 12
     )
     sizes = product((most_warps, min(most_warps, 8), 4), (3, 2))
-    shapes = [few_rows.Shape(rows, panels, warps, 1, stages, prefetch) for warps, stages in sizes]
+    shapes = [few_rows.Shape(rows, panels, warps, stages, prefetch) for warps, stages in sizes]
     return next((shape for shape in shapes if shape.shared_bytes(layout) <= room), shapes[-1])
 
 
@@ -168,7 +168,7 @@ def _fitted(gpu: Gpu, problem: Problem, shape: Shape, stage_bytes: int) -> Shape
         shape.rows, shape.columns, shape.groups, axis, shape.splits, shape.copied_rows
     )
     room = (gpu.shared_limit + _RESERVED) // shape.blocks_per_core - 3 * _RESERVED
-    stages = min((room - for_stores * (shape.splits == 1)) // stage_bytes, shape.stages or 8)
+    stages = min((room - for_stores * (shape.splits == 1)) // stage_bytes, 8)
     return shape._replace(stages=stages) if stages >= 2 and for_stores <= room else None
 
 
@@ -181,7 +181,8 @@ def _can_copy_result(problem: Problem) -> bool:
         and d.kind.axis == COLUMNS
     )
     is_short = d.dtype in dtypes.HALVES and problem.sums == dtypes.float32
-    return is_plain and is_bias and is_short and boxes.has_aligned_lines(d)
+    # TMA writes 16 bytes at a time, even where a line ends sooner.
+    return is_plain and is_bias and is_short and d.kind.aligned and boxes.has_aligned_lines(d)
 
 
 def _cycles(operands: Operands, shape: Shape, pieces: int) -> float:

@@ -19,21 +19,22 @@ from anygemm.backends.sim.machine import simulate
 from anygemm.backends.sim.memory import GlobalMemory
 from anygemm.operand import Slot
 
-CHIPS: dict[str, Gpu] = {**{name: Amd.of(name) for name in TARGETS}, **nvidia_chips.KNOWN}
 MODELS = amd.MODELS | nvidia.MODELS
 
 _traced = lru_cache(maxsize=32)(Recipe.trace)
 
 
 def open_gpu(which: str) -> GpuBackend:
-    if which not in CHIPS:
-        raise ValueError(f"device is sim:{which}, but the simulator knows {', '.join(CHIPS)}")
-    return GpuBackend(CHIPS[which], Simulator(which))
+    if not which.startswith("gfx") and which not in nvidia_chips.KNOWN:
+        known = ", ".join((*TARGETS, *nvidia_chips.KNOWN))
+        raise ValueError(f"device is sim:{which}, but the simulator knows {known}")
+    gpu = nvidia_chips.KNOWN.get(which) or Amd.of(which)
+    return GpuBackend(gpu, Simulator(which, gpu))
 
 
 class Simulator(Driver):
-    def __init__(self, which: str) -> None:
-        self.name, self._gpu = f"simulated {which}", CHIPS[which]
+    def __init__(self, which: str, gpu: Gpu) -> None:
+        self.name, self._gpu = f"simulated {which}", gpu
         self._memory = GlobalMemory()
 
     def launcher(self, step: Step) -> Launcher:

@@ -265,17 +265,17 @@ class Wave:
 
     # Memory
 
-    def op_load(self, op: Op, address: Array, mask: Array | None = None) -> Array:
+    def op_load(self, op: Op, address: Array) -> Array:
         type = op.results[0].type
-        where, addresses, size = self._accesses(op, address, type, mask)
+        (where, addresses), size = self._accesses(op, address), type.size
         if op.operands[0].type.kind == "shared":
             data = self.read_shared(self.blocks.shared.places(where[0], addresses, size))
         else:
             data = self.blocks.memory.read(addresses, size)
         return self.scattered(where, data, type)
 
-    def op_store(self, op: Op, address: Array, value: Array, mask: Array | None = None) -> None:
-        where, addresses, size = self._accesses(op, address, op.operands[1].type, mask)
+    def op_store(self, op: Op, address: Array, value: Array) -> None:
+        (where, addresses), size = self._accesses(op, address), op.operands[1].type.size
         data = as_bytes(self.spread(value)[where].reshape(-1, size // value.itemsize))
         if op.operands[0].type.kind == "shared":
             self.write_shared(self.blocks.shared.places(where[0], addresses, size), data)
@@ -311,17 +311,13 @@ class Wave:
                 found[left], left = held, left[terms[left] > held]
         return as_bytes(found[:, None])
 
-    def _accesses(
-        self, op: Op, address: Array, type: Type, mask: Array | None
-    ) -> tuple[tuple[Array, ...], Array, int]:
-        """Their threads, or under a mask their elements; their addresses; and their size."""
-        where = self.active() if mask is None else np.nonzero(self.spread(self.mask & mask))
+    def _accesses(self, op: Op, address: Array) -> tuple[tuple[Array, ...], Array]:
+        """Their threads, and their addresses."""
+        where = self.active()
         starts = self.spread(address)[where[0], where[1], 0]
         if (starts & op.detail - 1).any():
             raise Fault(f"access that is not aligned to {op.detail} bytes")
-        if mask is None:
-            return where, starts, type.size
-        return where, starts + where[2] * type.element.size, type.element.size
+        return where, starts
 
 
 @cache

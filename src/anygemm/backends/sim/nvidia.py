@@ -238,6 +238,8 @@ def _load_box(wave: Wave, op: Op, target: Array, bound: Any, barrier: Array, *at
 
 
 def _store_box(wave: Wave, op: Op, source: Array, bound: Any, *at: Array) -> None:
+    if bound[0].extents[0] * bound[0].element_bytes % 16:
+        raise Fault("tensor store to lines that end within 16 bytes, which it writes whole")
     groups = wave.state.setdefault("tensor.store", [[]])
     for block, start, *corner in zip(*_of_threads(wave, source, *at), strict=True):
         offsets, addresses, inside = _box(bound, start, corner)
