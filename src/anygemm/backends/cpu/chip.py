@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 from dataclasses import dataclass
 
@@ -29,9 +30,10 @@ def host() -> Cpu:
     """`ANYGEMM_X86` caps the instruction set, so that one machine can test the narrower ones."""
     triple, name, features = llvm.host()
     if not triple.startswith("x86_64"):
-        is_arm = triple.startswith(("aarch64", "arm64"))
-        if is_arm:
-            return neon(triple, name, dots=bool(features.get("dotprod")))
+        if triple.startswith(("aarch64", "arm64")):
+            # NumPy asks the kernel. LLVM reads /proc/cpuinfo, which an emulator does not fill in.
+            found = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
+            return neon(triple, name, dots=found["ASIMDDP"])
         return Cpu("baseline", Target(triple, name), 16, 32)
 
     cap = os.environ.get("ANYGEMM_X86") or "avx512"
