@@ -29,7 +29,7 @@ ELEMENTS = ("e2m1", "e2m3", "e3m2", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "int
 SCALES = ("e8m0", "ue4m3", "ue5m3", "float32")
 BLOCKS = (1, 5, 16, 24, 32, 64, 128, (1, None), (None, None), (None, 32), (3, 7), (32, 32))
 BATCHES = (((2,), (2,)), ((3,), ()), ((), (2,)), ((2, 1), (3,)), ((0,), ()))
-FAMILY = {"cpu": 100, "cuda": 25, "hip": 25, "sim": 4}
+FAMILY = {"cpu": 100, "cuda": 100, "hip": 100, "sim": 4}
 LONGEST = {"cpu": (150, 300, 700), "cuda": (700, 700, 1500), "hip": (700, 700, 1500)}
 
 
@@ -137,7 +137,7 @@ def main(devices, count, first_seed="0"):
             wrong += len(faults)
             for fault in faults[:2]:
                 print(fault, flush=True)
-            if done % 100 == 0 or done == len(seeds):
+            if done % 10 == 0 or done == len(seeds):
                 print(f"{done * size} products, {wrong} wrong", flush=True)
     sys.exit(wrong > 0)
 

@@ -38,7 +38,7 @@ CASES = [
     (TypeError, "out_dtype is 'half32'", {"out_dtype": "half32"}),
     (TypeError, "alpha is complex", {"alpha": 1j}),
     (TypeError, "a is complex", {"a": A.astype(np.complex64)}),
-    (TypeError, "alpha must be a NumPy", {"alpha": "2"}),
+    (TypeError, "alpha must be a number", {"alpha": "2"}),
     (ValueError, "beta is .* one number", {"beta": np.ones(2)}),
     (
         TypeError,
@@ -55,7 +55,7 @@ CASES = [
     (TypeError, "only its value", {"epilogue": lambda x: x + np.ones(3)}),
     (TypeError, "only its value", {"epilogue": lambda x: None}),
     (ValueError, "device must be", {"device": "tpu"}),
-    (ValueError, "simulator knows", {"device": "sim:gfx1"}),
+    (ValueError, "it knows gfx90a", {"device": "sim:gfx1"}),
     (ValueError, "solution 'fastest' cannot", {"solution": "fastest"}),
     (TypeError, "solution must be", {"solution": 3}),
     (ValueError, r"b \[E, K, N\]", {"group_sizes": [2]}),

@@ -159,10 +159,21 @@ def test_lora_trains(llama):
     assert losses[-1] < losses[0] / 2
 
 
-def test_save_pretrained_comes_back(llama, tmp_path):
-    model = agt.from_pretrained(llama, "nvfp4")
-    model.save_pretrained(tmp_path)
-    assert torch.equal(logits(agt.from_pretrained(tmp_path)), logits(model))
+@pytest.mark.parametrize("kind", ["llama", "mixtral", "gpt_oss"])
+def test_save_pretrained_comes_back(kind, tmp_path):
+    random_model(kind).save_pretrained(tmp_path / "plain")
+    loaded = agt.from_pretrained(tmp_path / "plain", "nvfp4", dtype="auto")
+    for i, model in enumerate((loaded, agt.quantize_(random_model(kind), "nvfp4"))):
+        model.save_pretrained(tmp_path / str(i))
+        assert torch.equal(logits(agt.from_pretrained(tmp_path / str(i))), logits(model))
+
+
+def test_skip_and_home(llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with pytest.raises(ValueError, match="'proj', which matches no layer"):
+        run("quantize", llama, "~/out", "--skip", "proj")
+    assert "6 layers" in run("quantize", llama, "~/out", "--skip", "q_proj", "--skip", "mlp")
+    assert (tmp_path / "out/config.json").exists()
 
 
 def test_missing_weights_are_an_error(samples):

@@ -268,6 +268,8 @@ def _writable_view(out: Any) -> View:
 
 def _scalar(number: Any, name: str) -> _Held | View:
     if not isinstance(number, Number):
+        if isinstance(number, str | None):
+            raise TypeError(f"{name} must be a number or an array, not {number!r}")
         held = view(number, name)
         if any(extent != 1 for extent in held.spec.shape):
             raise ValueError(f"{name} is {held.spec.shape}; it must be one number")

@@ -43,7 +43,7 @@ class Conversion:
     def __init__(
         self, source: Path, target: Path, format: Format, rule: str | None, skip: Sequence[str]
     ) -> None:
-        self.target, self.format, self._rule = target, format, rule
+        self.target, self.format, self._rule = target.expanduser(), format, rule
         blocks.check_rule(format, rule)
         self._check_free()
         self.checkpoint = load(source)
@@ -51,12 +51,8 @@ class Conversion:
         config = (self._folder or source.parent) / "config.json"
         self._config = folders.read_json(config) if config.exists() else {}
         self._stored = _dense_entries(self.checkpoint.entries, source)
-        chosen = [
-            x
-            for x in self._stored
-            if is_weight(x)
-            and not any(fnmatchcase(x.name, p) or fnmatchcase(_module(x), p) for p in skip)
-        ]
+        left = skipped([_module(x) for x in self._stored], skip)
+        chosen = [x for x in self._stored if is_weight(x) and _module(x) not in left]
         has_experts = any(_FUSED_EXPERTS.search(x.name) for x in self._stored)
         inputs_first = _INPUTS_FIRST.fullmatch(str(self._config.get("model_type")))
         self._turned = {x.name for x in chosen if inputs_first and len(x.shape) == 2 + has_experts}
@@ -163,6 +159,17 @@ def _dense_entries(entries: dict[str, Entry], source: Path) -> list[Stored]:
             what = f"in {entry.format}" if isinstance(entry, Layer) else "quantized"
             raise ValueError(f"{source}: {name} is {what} already; start from the original model")
     return [entry for entry in entries.values() if isinstance(entry, Stored)]
+
+
+def skipped(layers: Sequence[str], patterns: Sequence[str]) -> set[str]:
+    """A pattern may match any run of whole parts of a layer's name, such as `mlp` or `0.*_proj`."""
+    found: set[str] = set()
+    for pattern in patterns:
+        matches = {x for x in layers if fnmatchcase(f".{x}.weight.", f"*.{pattern}.*")}
+        if not matches:
+            raise ValueError(f"skip has {pattern!r}, which matches no layer's name")
+        found |= matches
+    return found
 
 
 def is_weight(stored: Stored) -> bool:

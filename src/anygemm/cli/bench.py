@@ -34,7 +34,7 @@ def bench(
     ] = Path("bench.json"),
 ) -> None:
     """Time anygemm beside the peers that are installed, and check each result."""
-    device = device_name(device)
+    device, json_path = device_name(device), json_path.expanduser()
     if json_path.exists() and not json_path.read_bytes().startswith(b'{\n "machine"'):
         raise ValueError(f"{json_path} holds something else; choose another place with --json")
     if threads:

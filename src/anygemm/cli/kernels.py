@@ -32,7 +32,7 @@ def compile(
     if solution not in (None, *plans):
         raise ValueError(f"solution must be one of {', '.join(map(repr, plans))}")
     plan = plans[solution or next(iter(plans))]
-    rows: list[tuple[str, ...]] = []
+    rows, out = list[tuple[str, ...]](), out.expanduser()
     out.mkdir(parents=True, exist_ok=True)
     for i, step in enumerate(plan.steps):
         kernel = step.recipe.trace()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 import signal
 import sys
@@ -33,7 +34,7 @@ def quantize(
     ] = None,
     skip: Annotated[
         list[str] | None,
-        Option(help="Layers to leave as they are, such as '*.down_proj'; repeatable."),
+        Option(help="Layers to leave as they are, such as down_proj or 'layers.0.*'; repeatable."),
     ] = None,
 ) -> None:
     """Quantize a model's linear layers, a tensor at a time."""
@@ -47,13 +48,16 @@ def quantize(
             conversion.run(lambda count: progress.advance(task, count))
     finally:
         signal.signal(signal.SIGTERM, before)
-    written = sum(file.stat().st_size for file in out.glob("*.safetensors"))
+    written = sum(file.stat().st_size for file in conversion.target.glob("*.safetensors"))
     layout = "compressed-tensors" if conversion.is_compressed_tensors else "anygemm"
     console.print(
         f"Wrote {out}: {len(conversion.chosen)} layers in {format}, in the {layout} layout; "
         f"{size(conversion.total_bytes)} became {size(written)}.",
         soft_wrap=True,
     )
+    has_experts = any(".experts." in name for name in conversion.chosen)
+    if not conversion.is_compressed_tensors or (has_experts and format != "mxfp4"):
+        console.print("Load it with anygemm.torch.from_pretrained: transformers may misread it.")
     if ragged := sorted(conversion.ragged):
         console.print(
             f"{len(ragged)} layers, such as {ragged[0]}, stay as they were: "
@@ -86,10 +90,13 @@ def inspect(
     ] = None,
 ) -> None:
     """Show each layer's format and size; given the original, its error too."""
+    plot = plot and plot.expanduser()
     if plot and not original:
         raise ValueError("--plot needs --original, since it draws each layer's error")
     if plot and plot.exists():
         raise FileExistsError(f"{plot} exists already; choose another place")
+    if plot:
+        importlib.import_module("matplotlib")  # if it is missing, say so before the work
     checkpoint = load(model_path(path))
     errors = _errors(checkpoint, load(model_path(original))) if original else {}
     worst = max((x.relative for x in errors.values() if 0 < x.relative < math.inf), default=1)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from torch import Tensor, nn
 
+from anygemm.checkpoints.converting import skipped
 from anygemm.formats import Format, as_format, blocks
 from anygemm.tensor import quantize
 from anygemm.torch.experts import PROJECTIONS, Experts, holds_experts
@@ -62,6 +62,7 @@ def quantize_(
                 old.weight.T if is_conv1d(old) else old.weight, old.bias
             ).train(old.training)
         model.set_submodule(name, replaced[identity])
+    keep_names(model)
     return model
 
 
@@ -77,12 +78,22 @@ def chosen_modules(model: nn.Module, skip: Sequence[str]) -> list[str]:
         is_router = last in _ROUTERS and parent in has_experts
         return module is head or is_router or id(module.weight) in tables
 
+    modules = dict(model.named_modules(remove_duplicate=False))
+    left = skipped(list(modules), skip)
     return [
         name
-        for name, module in model.named_modules(remove_duplicate=False)
+        for name, module in modules.items()
         if (holds_experts(module) or (is_linear(module) and not is_kept(name, module)))
-        and not any(fnmatchcase(name, pattern) for pattern in skip)
+        and name not in left
     ]
+
+
+def keep_names(model: nn.Module) -> None:
+    """Otherwise `save_pretrained` would cut each part of our experts up, as if it were weights."""
+    if any(isinstance(module, Experts) for module in model.modules()):
+        for module in model.modules():
+            if hasattr(module, "save_pretrained"):
+                module._weight_conversions = []
 
 
 def is_linear(module: nn.Module) -> bool:

@@ -19,10 +19,11 @@ from anygemm.checkpoints.folders import PathLike, model_path, read_json
 from anygemm.checkpoints.layer import Layer
 from anygemm.checkpoints.stored import blaming
 from anygemm.formats import Format, as_format, blocks
+from anygemm.formats.dtypes import as_dtype
 from anygemm.tensor import QuantizedTensor, quantize
 from anygemm.torch.experts import Experts, holds_experts
 from anygemm.torch.linear import Linear
-from anygemm.torch.models import chosen_modules, is_conv1d, is_linear
+from anygemm.torch.models import chosen_modules, is_conv1d, is_linear, keep_names
 
 Sources = dict[int, list[str]]
 """A parameter's entries in the checkpoint: for each piece of its rows, one for each expert."""
@@ -33,7 +34,7 @@ def from_pretrained(
     format: str | Format | None = None,
     *,
     device: Any = "cpu",
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
     activations: str | Format | None = None,
     rule: str | None = None,
 ) -> Any:
@@ -45,6 +46,7 @@ def from_pretrained(
     format, activations = format and as_format(format), activations and as_format(activations)
     if format:
         blocks.check_rule(format, rule)
+    dtype = None if dtype in (None, "auto") else getattr(torch, as_dtype(dtype, "dtype").name)
     folder = model_path(path)
     if not (folder / "config.json").exists():
         raise FileNotFoundError(f"{folder} is not a folder with a config.json")
@@ -52,6 +54,7 @@ def from_pretrained(
     checkpoint, model = Checkpoint(folder, place, TORCH), _empty_model(folder, dtype)
     with blaming(folder):
         _Filling(model, checkpoint, format or None, rule, activations or None).run()
+    keep_names(model)
     return model.to(place.replace("hip", "cuda")).eval()
 
 
@@ -234,6 +237,10 @@ def _sources(model: Any, checkpoint: Checkpoint, wanted: dict[str, Tensor]) -> d
             fused = re.sub(r"(?<=_proj)\.bias$", "_bias", name.removesuffix(".weight"))
             key, pattern = rename_source_key(fused, renamings, [], model.base_model_prefix, wanted)
         if key not in wanted:
+            # As our own `Experts` names things.
+            whole = re.sub(r"\.(gate|up)_proj$", ".gate_up_proj", key).replace(".gating.", ".")
+            if whole in wanted:
+                found.setdefault(whole, {})[int(key.endswith(".up_proj"))] = [name]
             continue
         steps = [type(step).__name__ for step in by_pattern[pattern].operations] if pattern else []
         if steps not in ([], ["MergeModulelist"], ["MergeModulelist", "Concatenate"]):
