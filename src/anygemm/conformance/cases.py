@@ -223,7 +223,7 @@ def _shapes() -> Iterator[Case]:
             )
     yield Case("bfloat16", "mxfp4", ((50, 72, 144),), layouts="crrc", groups=(9, 41))
     yield Case("fp8_group", "fp8_block", ((50, 200, 272),), groups=(9, 41))
-    yield Case("complex64", "complex64", ((50, 30, 40),), "complex64", "complex64", groups=(9, 41))
+    yield Case("complex64", "complex64", ((53, 30, 40),), "complex64", "complex64", groups=(9, 41))
     yield Case("float32", "float32", ((3, 5, 70_000),))
 
 

@@ -98,9 +98,10 @@ class Output:
 
     def store(self, row: Index, column: Index, sums: Value, axis: int) -> None:
         if self.kind.is_complex and not self.kind.split:
-            self.d.store(row, column >> 1, self._complex(row, column >> 1, sums), COLUMNS)
-            return
-        bits = self.finished(sums, self.addend(row, column, len(sums), axis))
+            column, axis = column >> 1, COLUMNS
+            bits = self._complex(row, column, sums)
+        else:
+            bits = self.finished(sums, self.addend(row, column, len(sums), axis))
         if self.kind.adds_to_d:
             self.d.add(row, column, bits.view(self.type), axis)
         elif self.group is None:
