@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from anygemm.backends.cpu.decode import StoredTile
+from anygemm.backends.cpu.instructions import prefetch
 from anygemm.lang import (
     COLUMNS,
     ROWS,
@@ -21,9 +22,10 @@ from anygemm.lang import (
     when,
 )
 from anygemm.layout import PANEL
-from anygemm.parts.factors import DenseFactor, Factor, PackedFactor
+from anygemm.parts.factors import ComplexFactor, DenseFactor, Factor, PackedFactor
 
 Pair = tuple[Value, Value]
+LINES_AHEAD = 2
 
 
 class Buffer(NamedTuple):
@@ -52,6 +54,12 @@ def _pair(along: Index, across: Index, axis: int) -> tuple[Index, Index]:
     return (along, across) if axis == ROWS else (across, along)
 
 
+def _prefetch(factor: DenseFactor, origin: Pair, place: tuple[Index, Index]) -> None:
+    """A line is too short for the hardware to do it."""
+    if factor.matrix.kind.contiguous and not isinstance(factor, ComplexFactor):
+        prefetch(factor.matrix.at(origin[0] + place[0], origin[1] + place[1]), level=2)
+
+
 def _copy_lines(
     factor: DenseFactor, origin: Pair, start: tuple[Index, Index], stop: Pair, buffer: Buffer
 ) -> None:
@@ -60,6 +68,7 @@ def _copy_lines(
         row, k = _pair(at, line, axis)
         values = factor.load(origin[0] + row, origin[1] + k, lanes, axis, buffer.type.element)
         buffer.at(row, k).store(values)
+        _prefetch(factor, origin, _pair(at, line + LINES_AHEAD, axis))
 
 
 def _turn_squares(factor: DenseFactor, origin: Pair, size: Pair, buffer: Buffer) -> None:
@@ -78,6 +87,8 @@ def _turn_squares(factor: DenseFactor, origin: Pair, size: Pair, buffer: Buffer)
                 factor.load(origin[0] + i, origin[1] + j, side, axis, type, inside=True)
                 for i, j in places
             ]
+            for line in range(side, 2 * side):
+                _prefetch(factor, origin, _pair(along, across + line, axis))
             for line, values in enumerate(transpose(lines)):
                 buffer.at(*_pair(along + line, across, axis)).store(values)
         with otherwise():

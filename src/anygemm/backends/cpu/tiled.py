@@ -52,7 +52,9 @@ class Blocking(NamedTuple):
 
 def blocking(cpu: Cpu) -> Blocking:
     # Two vectors of B and one broadcast of A leave the other registers for sums.
-    return Blocking(12 if cpu.registers == 32 else 6, 2, 384, 11 * STRIP, 1024)
+    rows = 12 if cpu.registers == 32 else 6
+    # CPUs with AVX-512 have the L2 for deeper blocks, which gain 3% at 4096 cubed.
+    return Blocking(rows, 2, 512 if cpu.vector_bytes == 64 else 384, 11 * STRIP, 1024)
 
 
 def tiled(cpu: Cpu, kind: ProblemKind, decodings: Decodings, type: Type, sizes: Blocking) -> Kernel:
