@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from anygemm import api
+from anygemm import api, kernels
 from anygemm.backends import amd
 from anygemm.backends.amd import scaled, weights
 from anygemm.backends.gpu import tiled
@@ -177,3 +177,14 @@ def test_a_sibling_chip():
     a = np.arange(6, dtype=np.float16).reshape(2, 3)
     assert "gfx1151" in api.explain(a, a.T, device="sim:gfx1151").assembly
     assert (api.gemm(a, a.T, device="sim:gfx1151") == a @ a.T).all()
+
+
+def test_kernels_share_a_module_only_if_they_launch_alike():
+    def traced(device="sim:sm_90", words=64):
+        with Kernel("fill", kernels.target_of(device), 64) as kernel:
+            shared(i32, words)[thread()] = 1
+        return kernels._first_alike(kernel)
+
+    assert traced() is traced()
+    assert traced(words=128).shared_bytes == 512
+    assert [traced(f"sim:{x}").target.name for x in ("gfx90a", "gfx942")] == ["gfx90a", "gfx942"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,7 @@ from anygemm.lang.lower import lower
 
 __all__ = ["SimulationError", "launch", "target_of"]
 
-_LOADED: dict[str, Kernel] = {}
-"""By their code. A driver never unloads one, so one that is traced anew must not load anew."""
+_LOADED: dict[tuple[Any, ...], Kernel] = {}
 
 
 def target_of(device: str) -> Target:
@@ -43,7 +43,7 @@ def launch(kernel: Kernel, blocks: int, device: str, /, **arguments: Any) -> Non
         if array.spec.device not in ("cpu", place.device):
             raise ValueError(f"{name} is on {array.spec.device}, not {place.device}; move it")
     if not device.startswith("sim"):  # the simulator reports this very trace's lines
-        kernel = _LOADED.setdefault(lower(kernel), kernel)
+        kernel = _first_alike(kernel)
     moved = {name: place.bring(array) for name, array in arrays.items()}
     step = Step(
         Recipe(_itself, (kernel,)), blocks, arguments | {n: x.pointer for n, x in moved.items()}
@@ -52,6 +52,13 @@ def launch(kernel: Kernel, blocks: int, device: str, /, **arguments: Any) -> Non
     for name, array in arrays.items():
         if moved[name] is not array and array.spec.library.is_writable(array.owner):
             np.copyto(as_numpy(array), to_numpy(moved[name]))
+
+
+@lru_cache(maxsize=256)
+def _first_alike(kernel: Kernel) -> Kernel:
+    """A driver never unloads a kernel, so one that is traced anew must not load anew."""
+    launch_facts = kernel.target, kernel.threads, kernel.shared_bytes, *kernel.arguments
+    return _LOADED.setdefault((lower(kernel), *launch_facts), kernel)
 
 
 def _itself(kernel: Kernel) -> Kernel:
