@@ -52,10 +52,10 @@ def mutated(file, dice):
 
 
 def outcomes(samples, count):
-    files = [x for x in samples.glob("*/*") if x.suffix in (".json", ".safetensors", ".gguf")]
+    files = sorted(x for x in samples.glob("*/*") if x.suffix in (".json", ".safetensors", ".gguf"))
     for seed in range(count):
         dice = random.Random(seed)
-        file = dice.choice(sorted(files))
+        file = dice.choice(files)
         original = file.read_bytes()
         file.write_bytes(mutated(file, dice))
         try:

@@ -196,9 +196,7 @@ class _Scratch(threading.local):
 class Pool:
     def __init__(self, cpu: Cpu) -> None:
         self._cpu = cpu
-        self._caller = llvm.Function(_caller(cpu))
-        _forever(self._caller)
-        self._run = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self._caller.address)
+        self._run = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(_lasting(_caller, cpu))
         self._scratch = _Scratch()
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
@@ -231,25 +229,27 @@ class Pool:
         with self._growing:
             self._words[_Word.MEMBER] = _lasting(_member, self._cpu)
             while self._seats < seats:
-                memory, scratch = _Scratch().place
-                _forever(memory)
-                self._words[_Word.WORKERS + self._seats * _LINE + _Worker.SEAT] = scratch
+                self._words[_Word.WORKERS + self._seats * _LINE + _Worker.SEAT] = _lasting_scratch()
                 self._seats += 1
 
     def _grow(self, workers: int) -> None:
         pointer = ctypes.c_void_p
         with self._growing:
             while self._workers < workers:
-                memory, scratch = _Scratch().place
-                _forever(memory)
                 lock = _function("PyThread_allocate_lock", pointer)()
                 _function("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)(lock, 1)
                 me = self._words[_Word.WORKERS + self._workers * _LINE :]
-                me[: _Worker.ASLEEP] = self._address, scratch, lock
+                me[: _Worker.ASLEEP] = self._address, _lasting_scratch(), lock
                 start = _function("PyThread_start_new_thread", ctypes.c_long, pointer, pointer)
                 if start(_lasting(_worker, self._cpu), me.ctypes.data) == -1:
                     raise RuntimeError("could not start a thread; lower set_num_threads")
                 self._workers += 1
+
+
+def _lasting_scratch() -> int:
+    memory, address = _Scratch().place
+    _forever(memory)
+    return address
 
 
 @cache
