@@ -75,6 +75,8 @@ def test_other_types_and_strides(name, dtype, device):
         ("mxfp8", None),
         ("mxfp8_e5m2", "even"),
         ("fp8_row", None),
+        ("fp8_group", None),
+        ("nvfp4", None),
     ],
 )
 def test_aligned_bfloat16_and_every_value_of_it(name, rule, place):
@@ -82,15 +84,12 @@ def test_aligned_bfloat16_and_every_value_of_it(name, rule, place):
     every = np.arange(1 << 16, dtype=np.uint16).view(x.dtype)
     x[0, 9:] = np.resize(every, (28, 2344))
     x[1, 11:] = np.resize(np.resize(every[0x3800:0x4400], (32, 99)).T, (26, 2344))
-    tensor, values = assert_matches_definition(place, x, ag.FORMATS[name], rule)
-    # The range of scales that it noted must send each product the right way.
-    for part, rows in (
-        (tensor, values),
-        (quantize_on(place, x[1:, 11:], name, rule=rule), values[1:, 11:]),
-    ):
+    for part in (x, x[1:, 11:]):
+        tensor, values = assert_matches_definition(place, part, ag.FORMATS[name], rule)
+        # The range of scales that it noted must send each product the right way.
         a = np.ones((1, 2344), x.dtype)
-        d = host(ag.gemm(a, part.mT, out_dtype="float64"))
-        assert not reference.product(a, rows.mT).misses(d).any()
+        d = host(ag.gemm(a, tensor.mT, out_dtype="float64"))
+        assert not reference.product(a, values.mT).misses(d).any()
 
 
 @pytest.mark.parametrize("rule", E8M0_RULES)

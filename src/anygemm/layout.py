@@ -69,7 +69,7 @@ class Layout:
         """Where a code's bit is, among its strand's words."""
         return slot * self.format.element.bits + bit
 
-    def word_offset(self, row: Any, strand: Any, word: int) -> Any:
+    def word_offset(self, row: Any, strand: Any, word: Any) -> Any:
         """Bytes from the start of the tile."""
         chunk, within = divmod(word, self.chunk_words)
         return ((chunk * PANEL + row) * self.chunk_words + within) * 4

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -68,22 +68,32 @@ def quantize(backend: Backend, x: Dense, y: Packed, rule: str | None) -> Plan:
         return plan([clear(backend, y.slot, y.nbytes // 4)])
     if special := backend.quantizer(job.job, rule, job.matrices, job.arguments):
         return plan([*steps, special])
-    if quantizing.is_one_pass(y.layout, rule):
-        return plan([*steps, job.step(job.tile_rows, quantizing.encode_rows, rule, True)])
 
-    blocks = math.prod(job.grid)
+    by_rows, blocks = quantizing.is_row_by_row(y.layout, rule), math.prod(job.grid)
     words = 1 + blocks * quantizing.words_per_block(format, rule)
-    granules = job.shape[0] * ceil_div(job.shape[1], quantizing.granule(format))
-    job.arguments |= {"workspace": Slot.WORKSPACE, "workspace_words": words}
-    steps.append(clear(backend, Slot.WORKSPACE, 2 * words * job.matrices))
-    steps.append(job.step(granules, quantizing.measure_blocks, rule))
-    if format.tensor_scale:
-        steps.append(job.step(blocks, quantizing.measure_matrices, rule))
-    if rule == "mse":
-        steps.append(job.step(granules, quantizing.measure_errors, rule))
-    steps.append(job.step(math.prod(job.padded_grid), quantizing.choose_scales, rule))
-    steps.append(job.step(job.tile_rows, quantizing.encode_rows, None, False))
+    words = int(format.tensor_scale) if by_rows else words
+    if words:
+        job.arguments |= {"workspace": Slot.WORKSPACE, "workspace_words": words}
+        steps.append(clear(backend, Slot.WORKSPACE, 2 * words * job.matrices))
+    if not by_rows:
+        steps += _choose_scales(job, rule)
+    elif format.tensor_scale:
+        steps.append(job.step(job.tile_rows, quantizing.measure_rows, rule))
+    steps.append(
+        job.step(job.tile_rows, quantizing.encode_rows, rule if by_rows else None, by_rows)
+    )
     return plan(steps, 8 * words * job.matrices)
+
+
+def _choose_scales(job: Conversion, rule: str | None) -> Iterator[Step]:
+    format = job.layout.format
+    granules = job.shape[0] * ceil_div(job.shape[1], quantizing.granule(format))
+    yield job.step(granules, quantizing.measure_blocks, rule)
+    if format.tensor_scale:
+        yield job.step(math.prod(job.grid), quantizing.measure_matrices, rule)
+    if rule == "mse":
+        yield job.step(granules, quantizing.measure_errors, rule)
+    yield job.step(math.prod(job.padded_grid), quantizing.choose_scales, rule)
 
 
 def from_codes(

@@ -2,7 +2,7 @@
 
 Each function is one thread's work. They run in the order of this file, with a workspace of
 64-bit words for each matrix: its greatest magnitude, each block's, then the errors of `mse`.
-A format whose blocks lie within a tile's row needs only the last.
+A format whose blocks lie within a tile's row needs only the last two, and only the first word.
 """
 
 from __future__ import annotations
@@ -56,10 +56,11 @@ def words_per_block(format: Format, rule: str | None) -> int:
     return 1 + (rule == "mse") * len(blocks.candidate_steps(format.scale))
 
 
-def is_one_pass(layout: Layout, rule: str | None) -> bool:
+def is_row_by_row(layout: Layout, rule: str | None) -> bool:
+    """Whether the thread that encodes a row of a tile can also choose its scales."""
     format = layout.format
     in_a_row = format.block_rows == 1 and layout.span % format.block_length == 0
-    return in_a_row and format.block_length >= 8 and rule != "mse" and not format.tensor_scale
+    return in_a_row and format.block_length >= 8 and rule != "mse"
 
 
 class _Workspace(NamedTuple):
@@ -82,6 +83,28 @@ class _Workspace(NamedTuple):
         top = self.start.load().view(f64)
         rounded = (top / blocks.tensor_scale_divisor(format)).to(f32).to(f64)
         return where(top > 0, maximum(rounded, FLOAT32_TINY), 1.0)
+
+
+class _TileRow(NamedTuple):
+    x: Value
+    target: PackedMatrix
+    matrix: Value
+    row: Value
+    column: Value
+
+    @classmethod
+    def load(cls, index: Value, job: Job) -> _TileRow:
+        """Neighbouring threads get rows whose codes are neighbours."""
+        span, (rows, columns) = job.layout.span, shape()
+        row, tile, panel, matrix = digits(
+            index, PANEL, ceil_div(columns, span), ceil_div(rows, PANEL)
+        )
+        (source, target), row = job.matrices(matrix), panel * PANEL + row
+        x = widened(source.load(row, tile * span, span, COLUMNS), job)
+        return cls(x, target, matrix, row, tile * span)
+
+    def greatest(self, length: int) -> Value:
+        return vector([_greatest_magnitude(block) for block in self.x.split(length)])
 
 
 def measure_blocks(index: Value, job: Job, rule: str | None) -> None:
@@ -138,39 +161,36 @@ def choose_scales(index: Value, job: Job, rule: str | None) -> None:
         code.value = _or_nan(code.value, greatest, format)
     place = target.scale_pointer(row, column)
     place.store(code.value.to(place.type))
-    if format.tensor_scale:
-        with when((row == 0) & (column == 0)):
-            target.tensor_scale().store(outer.to(f32))
+
+
+def measure_rows(index: Value, job: Job, rule: str | None) -> None:
+    """One row of a tile, for the tensor scale."""
+    row, format = _TileRow.load(index, job), job.layout.format
+    greatest = fold(maximum, _usable(row.greatest(format.block_length)))
+    raise_to(_Workspace.of(row.matrix, format, rule).start, greatest.to(f64).view(u64))
 
 
 def encode_rows(index: Value, job: Job, rule: str | None, chooses_scales: bool) -> None:
-    """One row of a tile. Neighbouring threads write neighbouring words."""
-    layout, format, (rows, columns) = job.layout, job.layout.format, shape()
-    row, tile, panel, matrix = digits(
-        index, PANEL, ceil_div(columns, layout.span), ceil_div(rows, PANEL)
-    )
-    row, column, batch = (
-        panel * PANEL + row,
-        tile * layout.span,
-        batch_digits(matrix, job.batch_rank),
-    )
-    source = DenseMatrix.declare("x", job.dense, shape(), batch)
-    target = PackedMatrix.declare("y", layout, shape(), batch)
-    x = widened(source.load(row, column, layout.span, COLUMNS), job)
+    """One row of a tile."""
+    layout, format, mine = job.layout, job.layout.format, _TileRow.load(index, job)
+    target, row, column = mine.target, mine.row, mine.column
+    length, outer = math.gcd(format.block_length, layout.span), None
+    if format.tensor_scale:
+        outer = _Workspace.of(mine.matrix, format, rule).tensor_scale(format)
+        with when((row == 0) & (column == 0)):
+            target.tensor_scale().store(outer.to(f32))
 
-    length = math.gcd(format.block_length, layout.span)
+    starts = range(0, layout.span, length)
     if chooses_scales:
-        greatest = vector([_greatest_magnitude(block) for block in x.split(length)])
-        scales = scale_for(greatest, format, rule).to(u32)
-        places = [target.scale_pointer(row, tile * len(scales) + i) for i in range(len(scales))]
+        scales = scale_for(mine.greatest(length), format, rule, outer).to(u32)
+        places = [target.scale_pointer(row, column // length + i) for i in range(len(starts))]
         together = len(scales) if layout.scale_index(0, 1) == 1 else 1
         for place, codes in zip(places[::together], scales.split(together), strict=True):
             place.store(codes.to(place.type))
     else:
-        starts = range(0, layout.span, length)
         scales = vector([target.scale_of(row, column + at).load() for at in starts]).to(u32)
 
-    codes, strands = encode_scaled(x, scales, target), []
+    codes, strands = encode_scaled(mine.x, scales, format, outer), []
     for strand in range(layout.strands):
         held = [strand * layout.strand_step + at for at in layout.columns]
         strands.append(
@@ -180,29 +200,37 @@ def encode_rows(index: Value, job: Job, rule: str | None, chooses_scales: bool) 
     note_strands(target, strands)
 
 
-def scale_for(greatest: Value, format: Format, rule: str | None) -> Value:
-    """The code, where there is no tensor scale."""
+def scale_for(
+    greatest: Value, format: Format, rule: str | None, outer: Value | None = None
+) -> Value:
+    """The code. `outer` is the tensor scale, in float64."""
     greatest = greatest if _divides_exactly(greatest, format) else greatest.to(f64)
-    one = constant(1, greatest.type.element)
-    return _or_nan(_first_choice(_usable(greatest), one, format, rule), greatest, format)
+    outer = constant(1, greatest.type.element) if outer is None else outer
+    return _or_nan(_first_choice(_usable(greatest), outer, format, rule), greatest, format)
 
 
-def encode_scaled(x: Value, scales: Value, target: PackedMatrix) -> Value:
+def encode_scaled(x: Value, scales: Value, format: Format, outer: Value | None = None) -> Value:
     """The scales are of equal runs of x."""
-    format, values = target.format, decode_scale(scales, target.format.scale)
+    values, is_single = decode_scale(scales, format.scale), x.type.element == f32
+    is_short = isinstance(format.scale, NumberType) and format.scale.mantissa_bits > 0
 
     def spread(of_runs: Value) -> Value:
         return of_runs[[i * len(scales) // len(x) for i in range(len(x))]]
 
     if _divides_exactly(x, format):
         scaled = x * spread(decode_scale(254 - minimum(scales, 254), format.scale))
-    elif x.type.element == f32 and not format.tensor_scale and current().target.is_gpu:
+    elif is_single and (outer is None or is_short) and current().target.is_gpu:
         runs = zip(x.split(len(x) // len(values)), values, strict=True)
-        scaled = vector([quotients(run, scale, format.element) for run, scale in runs])
+        scaled = vector(
+            [
+                quotients(run, scale, format.element)
+                if outer is None
+                else quotients(run, outer.to(f32), format.element, where(scale > 0, scale, 1.0))
+                for run, scale in runs
+            ]
+        )
     else:
-        divisors = values.to(f64)
-        if format.tensor_scale:
-            divisors *= target.tensor_scale().load().to(f64)
+        divisors = values.to(f64) if outer is None else values.to(f64) * outer
         scaled = clamp(x.to(f64), -FLOAT32_MAX, FLOAT32_MAX) / spread(
             where(divisors > 0, divisors, 1.0)
         )
@@ -216,18 +244,20 @@ def _divides_exactly(x: Value, format: Format) -> bool:
     return x.type.element == f32 and format.scale.mantissa_bits == 0 and not format.tensor_scale
 
 
-def quotients(x: Value, scale: Value, element: NumberType) -> Value:
-    """Float32s that round to the same codes as x / scale does. It needs a true `fma`.
+def quotients(x: Value, scale: Value, element: NumberType, short: Value | float = 1.0) -> Value:
+    """Float32s that round to the same codes as x / (scale * short) does. It needs a true `fma`.
 
     Take the nearest number that could be a code or a tie, and lean to the remainder's side.
+    `short` has so few digits that its product with that number is exact.
     """
     # Both are brought near 1, where neither the reciprocal nor the remainder can underflow.
     lift = where(scale < 2.0**-40, 2.0**80, where(scale > 2.0**40, 2.0**-80, 1.0))
     x, divisor = x * lift, where(scale > 0, scale * lift, 1.0)
     dropped = f32.mantissa_bits - element.mantissa_bits - 1
-    near = (x * (1 / divisor)).view(u32) + (1 << dropped - 1) & -(1 << dropped)
-    remainder = fma(-abs(near.view(f32)), divisor, abs(x))
-    return (near + clamp(remainder.view(i32), -1, 1).view(u32)).view(f32)
+    near = (x * (1 / (divisor * short))).view(u32) + (1 << dropped - 1) & -(1 << dropped)
+    remainder = fma(-abs(near.view(f32)) * short, divisor, abs(x))
+    # As an integer it has the same sign, and the shift leaves less than half a step of it.
+    return (near + (remainder.view(i32) >> 32 - dropped).view(u32)).view(f32)
 
 
 def _load_granule(index: Value, job: Job, rule: str | None) -> tuple[Value, _Workspace, Pointer]:

@@ -5,7 +5,7 @@ They read "x" and write "y"; one of the two may be quantized.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from operator import or_
 from typing import NamedTuple
@@ -46,6 +46,12 @@ class Job(NamedTuple):
     dense: DenseKind
     layout: Layout
     batch_rank: int
+
+    def matrices(self, number: Value) -> tuple[DenseMatrix, PackedMatrix]:
+        """A dense "x" and a quantized "y", at that place in the batch."""
+        batch = batch_digits(number, self.batch_rank)
+        source = DenseMatrix.declare("x", self.dense, shape(), batch)
+        return source, PackedMatrix.declare("y", self.layout, shape(), batch)
 
 
 class Strand(NamedTuple):
@@ -93,8 +99,12 @@ def note_strands(target: PackedMatrix, strands: Sequence[tuple[Value, Value]]) -
         for codes, scales in strands
         for slots, scale in zip(groups, scales, strict=True)
     ]
-    for word, candidates in enumerate(zip(*found, strict=True)):
-        raise_to(header(target.name) + word, reduce(maximum, candidates).to(u32))
+    raise_header(target, [reduce(maximum, candidates) for candidates in zip(*found, strict=True)])
+
+
+def raise_header(target: PackedMatrix, words: Iterable[Value]) -> None:
+    for i, word in enumerate(words):
+        raise_to(header(target.name) + i, word.to(u32))
 
 
 def header_words(any_code: Value, scales: Value, format: Format) -> tuple[Value, Value]:

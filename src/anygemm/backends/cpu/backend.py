@@ -34,7 +34,7 @@ from anygemm.layout import PANEL, Layout
 from anygemm.operand import Arguments, Packed
 from anygemm.parts.decoding import is_ordinary, plain_decoding
 from anygemm.parts.product import CAREFUL, Decodings, count_tiles, tile_arguments
-from anygemm.parts.quantize import is_one_pass
+from anygemm.parts.quantize import is_row_by_row
 from anygemm.parts.strands import Job
 from anygemm.problem import Problem
 
@@ -92,7 +92,7 @@ class CpuBackend(Backend):
     def quantizer(
         self, job: Job, rule: str | None, matrices: int, arguments: Arguments
     ) -> Step | None:
-        if not is_one_pass(job.layout, rule):
+        if job.layout.format.tensor_scale or not is_row_by_row(job.layout, rule):
             return None
         panels = matrices * ceil_div(arguments["rows"], PANEL)
         pieces = panels * ceil_div(arguments["columns"], quantize.COLUMNS_PER_TASK)

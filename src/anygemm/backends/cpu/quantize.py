@@ -25,10 +25,9 @@ from anygemm.lang import (
     u32,
 )
 from anygemm.layout import PANEL, Layout
-from anygemm.parts.dense import DenseMatrix, batch_digits
-from anygemm.parts.packed import PackedMatrix, header
+from anygemm.parts.dense import DenseMatrix
 from anygemm.parts.quantize import encode_scaled, scale_for, widened
-from anygemm.parts.strands import Job, digits, header_words, raise_to, shape
+from anygemm.parts.strands import Job, digits, header_words, raise_header, shape
 
 COLUMNS_PER_TASK = 4096
 PREFETCH_COLUMNS = 128
@@ -40,9 +39,7 @@ def quantize(cpu: Cpu, job: Job, rule: str | None) -> Kernel:
         rows, columns = shape()
         pieces = ceil_div(columns, COLUMNS_PER_TASK)
         piece, panel, matrix = digits(block(), pieces, ceil_div(rows, PANEL))
-        batch, first = batch_digits(matrix, job.batch_rank), piece * COLUMNS_PER_TASK
-        source = DenseMatrix.declare("x", job.dense, shape(), batch)
-        target = PackedMatrix.declare("y", layout, shape(), batch)
+        (source, target), first = job.matrices(matrix), piece * COLUMNS_PER_TASK
         extremes = [Variable(0, i32.x(lanes)) for _ in range(2)]
         with loop(panel * PANEL, (panel + 1) * PANEL, lanes) as row:
             with loop(first, minimum(first + COLUMNS_PER_TASK, columns), layout.span) as column:
@@ -52,15 +49,14 @@ def quantize(cpu: Cpu, job: Job, rule: str | None) -> Kernel:
                     scales = scale_for(reduce(maximum, sizes).view(x[0].type), format, rule).to(u32)
                     place = target.scale_pointer(row, (column + slots[0]) // format.block_length)
                     place.store(scales.to(place.type))
-                    codes += [encode_scaled(x[slot], scales, target) for slot in slots]
+                    codes += [encode_scaled(x[slot], scales, format) for slot in slots]
                     words = header_words(reduce(or_, codes[slots[0] :]), scales, format)
                     for extreme, word in zip(extremes, words, strict=True):
                         extreme.value = maximum(extreme.value, word)
                 places = target.word_pointers(row, column, 0)
                 for place, word in zip(places, _words(codes, layout), strict=True):
                     place.store(word)
-        for i, extreme in enumerate(extremes):
-            raise_to(header("y") + i, fold(maximum, extreme.value).to(u32))
+        raise_header(target, (fold(maximum, extreme.value) for extreme in extremes))
     return kernel
 
 

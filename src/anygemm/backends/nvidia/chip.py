@@ -9,11 +9,12 @@ from anygemm.backends.gpu.backend import GpuBackend
 from anygemm.backends.gpu.chip import Gpu
 from anygemm.backends.gpu.shared_tile import SharedTile
 from anygemm.backends.nvidia import instructions as ptx
-from anygemm.backends.nvidia import plans, quantize
+from anygemm.backends.nvidia import plans, quantize_fp8, quantize_mx
 from anygemm.backends.nvidia.layout import FragmentLayout
-from anygemm.backends.plan import Plan, Recipe, Step
-from anygemm.formats import Format, e8m0
+from anygemm.backends.plan import Plan, Step
+from anygemm.formats import Format, dtypes
 from anygemm.lang import (
+    COLUMNS,
     ROWS,
     Digit,
     Index,
@@ -32,7 +33,7 @@ from anygemm.lang import (
     where,
 )
 from anygemm.layout import PANEL, Layout
-from anygemm.operand import Arguments
+from anygemm.operand import Arguments, DenseKind
 from anygemm.parts.strands import Job
 from anygemm.problem import Problem
 
@@ -68,18 +69,15 @@ class Nvidia(Gpu):
     def quantizer(
         self, job: Job, rule: str | None, matrices: int, arguments: Arguments
     ) -> Step | None:
-        if "sm_90" not in self.target.features or not quantize.takes(
-            job.dense, job.layout.format, rule
-        ):
+        plain = DenseKind(dtypes.bfloat16, COLUMNS, contiguous=True, aligned=True)
+        if "sm_90" not in self.target.features or job.dense != plain or rule == "mse":
             return None
-        panels = matrices * ceil_div(arguments["rows"], PANEL)
-        if job.layout.format.scale != e8m0:
-            return Step(
-                Recipe(quantize.quantize_rows, (self, job)), panels, arguments, starts_early=False
-            )
-        count = panels * ceil_div(arguments["columns"], quantize.CHUNK)
-        recipe = Recipe(quantize.quantize_blocks, (self, job, rule))
-        return Step(recipe, ceil_div(count, quantize.WARPS), arguments | {"count": count})
+        format, panels = job.layout.format, matrices * ceil_div(arguments["rows"], PANEL)
+        if quantize_mx.takes(format):
+            return quantize_mx.step(self, job, rule, panels, arguments)
+        if quantize_fp8.takes(format):
+            return quantize_fp8.step(self, job, panels, arguments)
+        return None
 
     def begin(self) -> None:
         ptx.let_next_kernel_start()

@@ -42,7 +42,7 @@ class FragmentLayout(Layout):
         word, place = self._place(pair, bit)
         return 32 * word + 16 * half + place
 
-    def word_offset(self, row: Any, strand: Any, word: int) -> Any:
+    def word_offset(self, row: Any, strand: Any, word: Any) -> Any:
         return ((row // 8 * self.words + word) * 32 + row % 8 * 4 + strand) * 4
 
     def scale_index(self, row: Any, block: Any) -> Any:

@@ -1,7 +1,7 @@
-"""Quantizes bfloat16 at the speed of memory, to the same bits as the general kernels give.
+"""Quantizes bfloat16 to an MX format at the speed of memory, bit for bit as the general kernels do.
 
 A warp copies a few tiles of a panel into shared memory, and `ldmatrix` then hands each lane
-the pairs of its own strands. MX formats are encoded a pair at a time, in 16-bit arithmetic.
+the pairs of its own strands. They are encoded a pair at a time, in 16-bit arithmetic.
 """
 
 from __future__ import annotations
@@ -15,28 +15,26 @@ from anygemm.backends.gpu.shared_tile import SharedTile
 from anygemm.backends.nvidia import instructions as ptx
 from anygemm.backends.nvidia.layout import SPAN
 from anygemm.backends.nvidia.weights import Moves, gather_bits
-from anygemm.formats import FixedPointType, Format, NumberType, dtypes, e4m3, e8m0
+from anygemm.backends.plan import Recipe, Step
+from anygemm.formats import FixedPointType, Format, NumberType, e8m0
 from anygemm.lang import (
     COLUMNS,
-    Index,
     Kernel,
     Value,
     Variable,
     argument,
-    barrier,
     bf16,
     block,
     ceil_div,
     constant,
     f32,
     from_lane,
+    i32,
     i64,
     lane,
     loop,
     maximum,
     minimum,
-    shared,
-    thread,
     u8,
     u16,
     u32,
@@ -45,27 +43,28 @@ from anygemm.lang import (
     when,
     where,
 )
-from anygemm.lang.math import exponent_of
-from anygemm.layout import EXPONENT_ORIGIN, NOT_FINITE, PANEL, Layout
-from anygemm.operand import DenseKind
-from anygemm.parts.dense import DenseMatrix, batch_digits
-from anygemm.parts.numbers import decode_scale
-from anygemm.parts.packed import PackedMatrix, header
-from anygemm.parts.quantize import quotients, scale_for
-from anygemm.parts.strands import Job, digits, raise_to, shape
+from anygemm.layout import PANEL, Layout
+from anygemm.operand import Arguments
+from anygemm.parts.dense import DenseMatrix
+from anygemm.parts.quantize import scale_for
+from anygemm.parts.strands import Job, digits, header_words, raise_header, shape
 
 CHUNK = 4 * SPAN
 """Columns that a warp takes at a time."""
-WARPS, ROW_WARPS = 4, 8
+WARPS = 4
 _MAGNITUDES, _SIGNS = 0x7FFF7FFF, 0x80008000
 
 
-def takes(source: DenseKind, format: Format, rule: str | None) -> bool:
+def takes(format: Format) -> bool:
     element = format.element
-    is_mx = format == Format(element, e8m0, 32) and element.has_negative_zero
-    is_mx &= not isinstance(element, FixedPointType)
-    is_plain = source == DenseKind(dtypes.bfloat16, COLUMNS, contiguous=True, aligned=True)
-    return is_plain and rule != "mse" and (is_mx or format == Format(e4m3, "float32", (1, None)))
+    is_float = element.has_negative_zero and not isinstance(element, FixedPointType)
+    return is_float and format == Format(element, e8m0, 32)
+
+
+def step(gpu: Gpu, job: Job, rule: str | None, panels: int, arguments: Arguments) -> Step:
+    count = panels * ceil_div(arguments["columns"], CHUNK)
+    recipe = Recipe(quantize_blocks, (gpu, job, rule))
+    return Step(recipe, ceil_div(count, WARPS), arguments | {"count": count})
 
 
 def quantize_blocks(gpu: Gpu, job: Job, rule: str | None) -> Kernel:
@@ -76,8 +75,8 @@ def quantize_blocks(gpu: Gpu, job: Job, rule: str | None) -> Kernel:
         held = SharedTile.allocate(bf16, (PANEL, CHUNK), COLUMNS, WARPS).copy(wave())
         with when(index < argument("count", i64)):
             chunk, panel, matrix = digits(index, ceil_div(columns, CHUNK), ceil_div(rows, PANEL))
-            source, target = _matrices(job, matrix)
-            row, low, high = panel * PANEL, Variable(0), Variable(0)
+            source, target = job.matrices(matrix)
+            row, extremes = panel * PANEL, Variable(0, i32.x(2))
             for column, pairs in _tiles(source, held, row, chunk * CHUNK):
                 greatest = _greatest_of_my_block(pairs)
                 code = scale_for(greatest, target.format, rule)
@@ -87,56 +86,12 @@ def quantize_blocks(gpu: Gpu, job: Job, rule: str | None) -> Kernel:
                     _encode_pair(pair, codes[i // 4], target.format.element)
                     for i, pair in enumerate(pairs)
                 ]
-                _store_words(target, row, column, _as_words(placed, job.layout))
-                _widen_range(low, high, code, greatest, target.format)
-            _publish_range(low, high)
+                for i, word in enumerate(_as_words(placed, job.layout)):
+                    target.tile(row, column)[32 * i + lane()] = word
+                words = header_words((greatest > 0).to(u32), code.view(u32), target.format)
+                extremes.value = maximum(extremes.value, vector(words))
+            raise_header(target, extremes.value)
     return kernel
-
-
-def quantize_rows(gpu: Gpu, job: Job) -> Kernel:
-    """FP8 with a scale for each row. A block reads its panel twice, the second time from L2."""
-    with Kernel("quantize_rows", gpu.target, 32 * ROW_WARPS, blocks_per_core=2) as kernel:
-        gpu.begin()
-        (rows, columns), maxima = shape(), shared(u32, ROW_WARPS * PANEL)
-        held = SharedTile.allocate(bf16, (PANEL, CHUNK), COLUMNS, ROW_WARPS).copy(wave())
-        panel, matrix = digits(block(), ceil_div(rows, PANEL))
-        (source, target), row = _matrices(job, matrix), panel * PANEL
-        mine, found = [lane() // 4, lane() // 4 + 8], [Variable(0, u16.x(2)) for _ in range(2)]
-        with loop(wave() * CHUNK, columns, ROW_WARPS * CHUNK) as first:
-            for _, pairs in _tiles(source, held, row, first):
-                for half, greatest in enumerate(found):
-                    greatest.value = maximum(greatest.value, _greatest(pairs[8 * half :][:8]))
-        for i, greatest in zip(mine, found, strict=True):
-            both = _over_quad(greatest.value)
-            maxima[wave() * PANEL + i] = maximum(both[0], both[1]).to(u32) << 16
-        barrier()
-
-        low, high, scales = Variable(0), Variable(0), []
-        for i in mine:
-            size = reduce(maximum, (maxima[warp * PANEL + i] for warp in range(ROW_WARPS))).view(
-                f32
-            )
-            code = scale_for(size, target.format, None)
-            with when(thread() // 4 == lane() // 4):
-                target.scale_pointer(row + i, 0).store(code.view(u32))
-            _widen_range(low, high, code, size, target.format)
-            scales.append(decode_scale(code.view(u32), target.format.scale))
-        with when(wave() == 0):
-            _publish_range(low, high)
-        # Backwards, since the end of the panel is what L2 holds best.
-        last = (columns - 1) // CHUNK * CHUNK
-        with loop(wave() * CHUNK, columns, ROW_WARPS * CHUNK) as back:
-            for column, pairs in _tiles(source, held, row, last - back):
-                words = [_encode_four(pairs[i : i + 2], scales[i // 8]) for i in range(0, 16, 2)]
-                _store_words(target, row, column, words)
-    return kernel
-
-
-def _matrices(job: Job, matrix: Value) -> tuple[DenseMatrix, PackedMatrix]:
-    batch = batch_digits(matrix, job.batch_rank)
-    return DenseMatrix.declare("x", job.dense, shape(), batch), PackedMatrix.declare(
-        "y", job.layout, shape(), batch
-    )
 
 
 def _tiles(
@@ -194,13 +149,6 @@ def _encode_pair(pair: Value, scale_code: Value, element: NumberType) -> Value:
     return (rounded * 2.0 ** (element.bias - bf16.bias)).view(u32) | pair & (keeps & _SIGNS)
 
 
-def _encode_four(pairs: list[Value], scale: Value) -> Value:
-    x = vector([half for pair in pairs for half in (pair << 16, pair & 0xFFFF0000)]).view(f32)
-    first, second = (ptx.to_e4m3(*two) for two in quotients(x, scale, e4m3).split(2))
-    word = ptx.permute_bytes(first.to(u32), second.to(u32), (4, 0, 5, 1))
-    return where(scale == scale, word, 0)
-
-
 def _as_words(placed: list[Value], layout: Layout) -> list[Value]:
     element, words = layout.format.element, []
     lowest = bf16.mantissa_bits - element.mantissa_bits
@@ -214,26 +162,3 @@ def _as_words(placed: list[Value], layout: Layout) -> list[Value]:
             reduce(or_, (gather_bits(pairs[i], some) for i, some in word.items())) for word in moves
         ]
     return words
-
-
-def _store_words(target: PackedMatrix, row: Index, column: Index, words: list[Value]) -> None:
-    mine = target.tile(row, column) + lane()
-    for i, word in enumerate(words):
-        mine[32 * i] = word
-
-
-def _widen_range(
-    low: Variable, high: Variable, code: Value, greatest: Value, format: Format
-) -> None:
-    scale = decode_scale(code.view(u32), format.scale)
-    low.value = maximum(
-        low.value, where((greatest > 0) & (scale > 0), EXPONENT_ORIGIN - exponent_of(scale), 0)
-    )
-    high.value = maximum(
-        high.value, where(scale == scale, exponent_of(scale), NOT_FINITE) + EXPONENT_ORIGIN
-    )
-
-
-def _publish_range(low: Variable, high: Variable) -> None:
-    for word, found in enumerate((low, high)):
-        raise_to(header("y") + word, found.value.view(u32))
