@@ -22,6 +22,7 @@ CASES = (
     Case("bfloat16", "bfloat16", SIZE, "bfloat16", layouts="crrr"),
     Case("mxfp4", "mxfp6", ((130, 136, 400),), "bfloat16"),
     Case("fp8_group", "fp8_block", ((130, 136, 400),), "bfloat16"),
+    Case("float32", "float32", ((264, 257, 100),), layouts="ssrr"),
     Case("int8", "int8", SIZE, "int32"),
     Case("float32", "float32", ((70, 139, 331),), c="float32", layouts="snmr"),
     Case("float64", "float64", ((70, 139, 131),), "float64"),

@@ -63,6 +63,14 @@ class _Matrices:
             self, shape=(*batch, *self.shape[-2:]), strides=(*strides, *self.strides[-2:])
         )
 
+    @property
+    def without_repeats(self) -> Self:
+        """A batch axis that is broadcast has one matrix."""
+        steps = self.strides[:-2]
+        return self.with_batch(
+            [n if step else 1 for n, step in zip(self.batch, steps, strict=True)], steps
+        )
+
     def with_axis(self, axis: int) -> Self:
         """A new axis of extent 1, at a negative position in the result."""
         at = len(self.shape) + 1 + axis

@@ -11,6 +11,7 @@ from typing import Any
 from anygemm.backends import split
 from anygemm.backends.gpu.chip import Gpu
 from anygemm.backends.gpu.driver import Driver
+from anygemm.backends.gpu.gathering import gathered
 from anygemm.backends.gpu.tiled import tiled
 from anygemm.backends.gpu.tiling import Tiling, careful_tiling, operand_type, tilings
 from anygemm.backends.plan import Backend, Launcher, Plan, Recipe, Step
@@ -40,6 +41,8 @@ class GpuBackend(Backend):
 
     def solutions(self, problem: Problem) -> Iterator[Plan]:
         yield from self.gpu.fast_plans(self, problem)
+        if plan := gathered(self, problem):
+            yield plan
         way = problem.transposed() if problem.n < min(problem.m, 64) else problem
         best = self.best_tiling(way)
         wanted = self.splits_to_fill(way, best.shape)

@@ -197,7 +197,7 @@ def _map(
     swizzled: bool,
 ) -> Arguments:
     steps = x.strides[:-2]
-    extents += tuple(n if step else 1 for n, step in zip(x.batch, steps, strict=True))[::-1]
+    extents += x.without_repeats.batch[::-1]
     strides = tuple(stride or VECTOR_BYTES for stride in strides + steps[::-1])
     map = TensorMap(
         x.slot, offset, element_bytes, extents, strides, box + (1,) * len(steps), swizzled

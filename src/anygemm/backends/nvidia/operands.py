@@ -44,8 +44,7 @@ class Operands:
             if a.kind.axis == COLUMNS or may_be_turned:
                 return cls(backend, problem, type, a)
 
-        distinct = [n if step else 1 for n, step in zip(a.batch, a.strides, strict=False)]
-        a = a.with_batch(distinct, a.strides[:-2])
+        a = a.without_repeats
         padded = Dense.in_workspace((*a.shape[:-1], round_up(problem.k, 16)), type.dtype)
         x = replace(padded, shape=a.shape)
         if isinstance(a, Packed):
