@@ -61,6 +61,16 @@ def test_other_products_on_hopper(a, b, layouts):
     assert_assembles(offline.plans("sm_90", a, b, (4096, 4096, 4096), layouts)[0], "sm_90")
 
 
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [("fp8_row", "mxfp4"), ("mxfp6", "mxfp6"), ("fp8_group", "fp8_block"), ("fp8", "fp8_row")],
+)
+def test_fp8_tensor_cores(a, b):
+    plan = offline.plans("sm_90", a, b, (4096, 4096, 4096), out_dtype="bfloat16")[0]
+    assert plan.name == "fp8"
+    assert_assembles(plan, "sm_90")
+
+
 @pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_100", "sm_120"])
 @pytest.mark.parametrize(
     ("a", "b", "m"),
@@ -82,3 +92,9 @@ def test_other_generations(a, b, m, target):
 def test_workspace_is_bounded(a, layouts):
     plans = offline.plans("sm_90", a, "mxfp4", (20000, 4096, 8192), layouts, "bfloat16")
     assert max(plan.workspace for plan in plans) <= 64 << 20
+
+
+@pytest.mark.parametrize("a", ["fp8_row", "fp8_group", "mxfp4", "mxfp8"])
+def test_weights_are_never_expanded(a):
+    plans = offline.plans("sm_90", a, "mxfp4", (512, 8192, 4096), out_dtype="bfloat16")
+    assert plans[0].workspace <= 512 * 4096 * 2

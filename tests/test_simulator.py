@@ -10,8 +10,10 @@ from anygemm import api, kernels
 from anygemm.backends import amd
 from anygemm.backends.amd import scaled, weights
 from anygemm.backends.gpu import tiled
+from anygemm.backends.nvidia import shapes
 from anygemm.backends.sim import driver
 from anygemm.conformance import Case, cases, check
+from anygemm.conformance.trial import Trial
 from anygemm.kernels import SimulationError, launch
 from anygemm.lang import Kernel, barrier, i32, lane, pointer_argument, shared, thread, wave, when
 
@@ -188,3 +190,15 @@ def test_kernels_share_a_module_only_if_they_launch_alike():
     assert traced() is traced()
     assert traced(words=128).shared_bytes == 512
     assert [traced(f"sim:{x}").target.name for x in ("gfx90a", "gfx942")] == ["gfx90a", "gfx942"]
+
+
+@pytest.mark.parametrize("place", ["sim:sm_90", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("rows", [160, 192, 256])
+@pytest.mark.parametrize(("d", "layouts"), [("bfloat16", "rcbr"), ("float32", "rcrr")])
+def test_tall_tiles_that_only_large_products_choose(plant, place, rows, d, layouts):
+    plant(shapes, "_TILES", ((rows, 1, 2),))
+    case = Case("bfloat16", "mxfp4", ((340, 136, 520),), d, d, layouts)
+    trial = Trial(case, case.sizes[0], True, (), place, np.random.default_rng(0))
+    plans = [plan for plan in trial.solutions() if plan.name.startswith(f"many_rows {rows}x")]
+    assert len(plans) == 2  # whole, and split over a cluster
+    assert [fault for plan in plans for fault in trial.run(plan)] == []

@@ -54,7 +54,7 @@ assert later_memory - memory < 4 and later_kernels == kernels < 40, (memory, lat
 
 def test_running_out_of_memory(device):
     script = f"""
-tall = np.broadcast_to(np.float32(1), (1 << 24, 2))
+tall = np.broadcast_to(np.float32(1), (1 << 19, 2))
 try:
     ag.gemm(tall, tall.T, device="{device}")
 except MemoryError:

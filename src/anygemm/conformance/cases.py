@@ -134,6 +134,8 @@ def _layouts() -> Iterator[Case]:
                 ("rrrr", "bfloat16"),
             )
             yield Case(name, name, (ALIGNED,), name, name, layouts, is_quick=quick)
+    for name, layouts in (("float32", "ssrr"), ("bfloat16", "nsrc")):  # large enough to gather
+        yield Case(name, name, ((264, 257, 300),), name, layouts=layouts, batches=((2,), ()))
     for b, layouts in (("bfloat16", "pppp"), ("mxfp4", "pcbp")):
         yield Case("bfloat16", b, (AWKWARD,), "bfloat16", None, layouts, is_quick=b == "mxfp4")
     for layouts in ("rcbr", "ccrc", "scss", "ncnn", "mcmm"):
@@ -169,6 +171,8 @@ def _narrow_pairs() -> Iterator[Case]:
         ("mxfp6", "mxfp6_e3m2"),
         ("fp8_group", "fp8_block"),
         ("mxfp4", "fp8_group"),
+        ("fp8_row", "fp8_row"),
+        ("fp8_block", "mxfp6"),
     ]
     for i, (a, b) in enumerate(pairs):
         yield Case(a, b, ((530, 520, 1100),), "bfloat16", "bfloat16" if i == 0 else None, "rcbr")

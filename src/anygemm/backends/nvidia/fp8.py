@@ -3,7 +3,7 @@
 FP8 codes serve as they are stored. FP4 and FP6 become E4M3 with their scales folded in, which
 is exact while the scales span few enough binades; `if_ordinary_is` guards what runs if not.
 The instruction's accumulator is short, so it only ever sums 128 of K, for half of the rows.
-While it does, the next stage's weights are decoded.
+Meanwhile the other warpgroup adds its own to float32.
 """
 
 from __future__ import annotations
@@ -18,10 +18,12 @@ from anygemm.backends.nvidia import hopper
 from anygemm.backends.nvidia.boxes import Boxes, CoreBoxes, PackedBoxes
 from anygemm.backends.nvidia.layout import SPAN, FragmentLayout
 from anygemm.backends.nvidia.pipeline import Pipeline, Shape, Work
-from anygemm.backends.nvidia.weights import WeightTile
+from anygemm.backends.nvidia.weights import WeightTile, stored_fragments
 from anygemm.backends.plan import Recipe
 from anygemm.formats import FORMATS, Format, e4m3, e8m0
 from anygemm.lang import (
+    COLUMNS,
+    ROWS,
     Kernel,
     Value,
     Variable,
@@ -34,8 +36,8 @@ from anygemm.lang import (
     loop,
     only_if,
     u8,
-    u32,
     vector,
+    wave,
     when,
     where,
 )
@@ -50,6 +52,7 @@ from anygemm.parts.strands import digits
 from anygemm.problem import ProblemKind
 
 DEPTH = 128
+TILES = DEPTH // SPAN
 STAGED = FragmentLayout(FORMATS["fp8"])
 """Of activations that are not FP8 already."""
 TOLERANCE = 2.0**-6
@@ -70,10 +73,8 @@ def decoding(format: Format) -> Decoding | None:
 
 def boxes(shape: Shape, b: Kind) -> tuple[Boxes, Boxes]:
     assert isinstance(b, PackedKind)
-    tiles = DEPTH // SPAN
-    return CoreBoxes("x", PackedKind(STAGED, False), shape.rows, tiles), PackedBoxes(
-        "b", b, shape.columns, tiles
-    )
+    x = CoreBoxes("x", PackedKind(STAGED, False), shape.rows, TILES)
+    return x, PackedBoxes("b", b, shape.columns, TILES)
 
 
 def fp8(gpu: Gpu, kind: ProblemKind, decodings: Decodings, shape: Shape) -> Kernel:
@@ -90,47 +91,109 @@ def fp8(gpu: Gpu, kind: ProblemKind, decodings: Decodings, shape: Shape) -> Kern
 
 
 def _multiply(pipeline: Pipeline, interval: int | None, work: Work) -> list[Value]:
-    tile, half = work.tile, pipeline.shape.rows // 2
-    halves = range(half), range(half, 2 * half)
-    sums, short = [Variable(0, f32.x(half // 2)) for _ in halves], Variable(0, f32.x(half // 2))
-    # Two sets of registers take turns, since one must not change while `wgmma` reads it.
-    even, odd = ([Variable(0, u32.x(8)) for _ in halves] for _ in range(2))
-
-    def decode(into: Variable, stage: Value, k: Value, number: int) -> None:
-        into.value = hopper.pinned(pipeline.weight_tile(tile, stage, 0, k, number).e4m3_fragments())
-
-    def take_stage(k: Value, now: list[Variable], following: list[Variable]) -> None:
-        assert isinstance(pipeline.x, CoreBoxes)
-        stage, has_next = pipeline.stage.value, k + DEPTH < work.k_stop
-        weights = [part for fragments in now for part in fragments.value.split(4)]
-        pipeline.advance()
-        with when(has_next):
-            pipeline.wait_until_full()
-        for number, (rows, total) in enumerate(zip(halves, sums, strict=True)):
-            scales = 1.0 if interval in (None, scaling.ONCE) else pipeline.scales(tile, 0, k, rows)
-            hopper.begin_products()
-            for step, x in enumerate(pipeline.x.operands(pipeline.memory(stage)[0], rows.start)):
-                hopper.wgmma(short, weights[step], x, u8, adds=step > 0)
-            hopper.commit_products()
-            decode(following[number], where(has_next, pipeline.stage.value, stage), k, number)
-            hopper.wait_for_products(0)
-            if number == 1:
-                pipeline.release(stage)
-            total.value = hopper.pinned(fma(hopper.pinned(short.value), scales, total.value))
-
+    tile, sums = work.tile, _Sums(pipeline, interval not in (None, scaling.ONCE))
+    assert isinstance(tile.b, PackedFactor) and tile.b.decoding is not None
     with when(work.k_start < work.k_stop):
         pipeline.wait_until_full()
-        for number, fragments in enumerate(even):
-            decode(fragments, pipeline.stage.value, work.k_start, number)
+        (_decode_weights if tile.b.decoding.folds else _load_weights)(pipeline, work, sums)
+    totals = vector([total.value for total in sums.totals])
+    if interval == scaling.ONCE:
+        totals *= pipeline.scales(tile, 0, work.k_start, range(pipeline.shape.rows))
+    return [totals]
+
+
+def _load_weights(pipeline: Pipeline, work: Work, sums: _Sums) -> None:
+    """Nothing waits for a load: scales come a stage ahead, and weights during the last addition."""
+    tile, layout = work.tile, hopper.wide_sums(len(sums.halves[0])).transposed()
+
+    def load(stage: Value) -> Value:
+        assert isinstance(pipeline.b, PackedBoxes)
+        places = (pipeline.b.tile(pipeline.memory(stage)[1], wave(), i)[0] for i in range(TILES))
+        return vector([stored_fragments(codes) for codes in places])
+
+    def fetch_scales(k: Value) -> Value:
+        """Those of this lane's two rows of weights, then the one that each half shares."""
+        of_b = scaling.slot_scales(tile.b, layout, COLUMNS, pipeline.first_column(tile, 0), k)
+        # Lanes name different rows, since ptxas waits at once for a load that it knows is uniform.
+        rows = (tile.row + half.start + lane() for half in sums.halves)
+        of_a = [scaling.slot_scales(tile.a, layout, ROWS, row, k) for row in rows]
+        return vector([of_b.repeat(layout.slot_count)[[0, 2]], *of_a])
+
+    def products(fetched: Value) -> list[Value | float]:
+        if not sums.is_scaled:
+            return [1.0, 1.0]
+        fetched, slots = hopper.pinned(fetched), [0, 0, 1, 1] * (layout.slot_count // 4)
+        return [hopper.pinned(fetched[:2] * of_half)[slots] for of_half in fetched[2:]]
+
+    weights, fetched = Variable(load(pipeline.stage.value)), Variable(fetch_scales(work.k_start))
+    with loop(work.k_start, work.k_stop, DEPTH) as k:
+        stage = pipeline.stage.value
+        sums.start(0, weights.value, stage)
+        scales, following = products(fetched.value), _next_stage(pipeline, k + DEPTH < work.k_stop)
+        hopper.wait_for_products(0)
+        sums.add(0, scales[0])
+        sums.start(1, weights.value, stage)
+        fetched.value = fetch_scales(k + DEPTH)
+        hopper.wait_for_products(0)
+        pipeline.release(stage)
+        weights.value = load(following)
+        sums.add(1, scales[1])
+
+
+def _decode_weights(pipeline: Pipeline, work: Work, sums: _Sums) -> None:
+    """Two sets of registers take turns, since one must not change while `wgmma` reads it."""
+
+    def decode(stage: Value, k: Value, number: int) -> Value:
+        return hopper.pinned(pipeline.weight_tile(work.tile, stage, 0, k, number).e4m3_fragments())
+
+    def take_stage(k: Value, now: list[Variable], later: list[Variable]) -> None:
+        stage, weights = pipeline.stage.value, vector([fragments.value for fragments in now])
+        following = _next_stage(pipeline, k + DEPTH < work.k_stop)
+        for half, rows in enumerate(sums.halves):
+            scales = pipeline.scales(work.tile, 0, k, rows) if sums.is_scaled else 1.0
+            sums.start(half, weights, stage)
+            later[half].value = decode(following, k, half)
+            hopper.wait_for_products(0)
+            if half == 1:
+                pipeline.release(stage)
+            sums.add(half, scales)
+
+    even = [Variable(decode(pipeline.stage.value, work.k_start, i)) for i in range(TILES)]
+    odd = [Variable(0, fragments.type) for fragments in even]
     with loop(work.k_start, work.k_stop, 2 * DEPTH) as k:
         take_stage(k, even, odd)
         with when(k + DEPTH < work.k_stop):
             take_stage(k + DEPTH, odd, even)
 
-    if interval == scaling.ONCE:
-        for rows, total in zip(halves, sums, strict=True):
-            total.value *= pipeline.scales(tile, 0, work.k_start, rows)
-    return [vector([total.value for total in sums])]
+
+def _next_stage(pipeline: Pipeline, exists: Value) -> Value:
+    """Once it is full. After a tile's last, that is read again."""
+    stage = pipeline.stage.value
+    pipeline.advance()
+    with when(exists):
+        pipeline.wait_until_full()
+    return where(exists, pipeline.stage.value, stage)
+
+
+class _Sums:
+    """Float32 totals for each half of the rows, and the short accumulator that feeds them."""
+
+    def __init__(self, pipeline: Pipeline, is_scaled: bool) -> None:
+        self._pipeline, self.is_scaled, rows = pipeline, is_scaled, pipeline.shape.rows
+        self.halves = range(rows // 2), range(rows // 2, rows)
+        self._short, *self.totals = (Variable(0, f32.x(rows // 4)) for _ in range(3))
+
+    def start(self, half: int, weights: Value, stage: Value) -> None:
+        boxes, memory = self._pipeline.x, self._pipeline.memory(stage)[0]
+        assert isinstance(boxes, CoreBoxes)
+        hopper.begin_products()
+        for step, x in enumerate(boxes.operands(memory, self.halves[half].start)):
+            hopper.wgmma(self._short, weights.split(4)[step], x, u8, adds=step > 0)
+        hopper.commit_products()
+
+    def add(self, half: int, scales: Value | float) -> None:
+        total = self.totals[half]
+        total.value = hopper.pinned(fma(hopper.pinned(self._short.value), scales, total.value))
 
 
 def stage_activations(index: Value, kind: PackedKind, how: Decoding, batch_rank: int) -> None:

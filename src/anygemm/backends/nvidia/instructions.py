@@ -104,6 +104,13 @@ def permute_bytes(low: Value, high: Value, picks: Sequence[int]) -> Value:
     )
 
 
+def select_bits(mask: int, ones: Value, zeros: Value) -> Value:
+    """From `ones` where the mask is set, else from `zeros`. LLVM would make two steps of it."""
+    text = "lop3.b32 %0, %2, %3, %1, 0xE4;"
+    select = Instruction("select_bits", (u32,), (u32,) * 3, Assembly(text), "sm_80", pure=True)
+    return select(mask, ones, zeros)
+
+
 def to_e4m3(low: Value, high: Value) -> Value:
     """Two codes in 16 bits: nearest-even, saturating."""
     text = "cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;"

@@ -148,6 +148,10 @@ class Pipeline:
     def slab_start(self, slab: int) -> Value:
         return (wave() // 4 * self.shape.slabs + slab) * SLAB
 
+    def first_column(self, tile: Tile, slab: int) -> Value:
+        """Of this warp's sums."""
+        return tile.column + self.slab_start(slab) + wave() % 4 * PANEL
+
     def weight_tile(self, tile: Tile, stage: Value, slab: int, k: Value, number: int) -> WeightTile:
         """One of the stored tiles, along K, that hold this warp's weights."""
         assert isinstance(self.b, PackedBoxes) and isinstance(tile.b, PackedFactor)
@@ -163,9 +167,10 @@ class Pipeline:
 
     def scales(self, tile: Tile, slab: int, k: Value, rows: range) -> Value:
         """The unfolded ones, for a slab's sums over those rows of the tile."""
-        column = tile.column + self.slab_start(slab) + wave() % 4 * PANEL
         layout = hopper.wide_sums(len(rows)).transposed()
-        return scaling.of_both(tile, layout, tile.row + rows.start, column, k)
+        return scaling.of_both(
+            tile, layout, tile.row + rows.start, self.first_column(tile, slab), k
+        )
 
     def _allocate(self) -> None:
         self._x = shared(u8, self.shape.stages * self.x.size, align=1024)

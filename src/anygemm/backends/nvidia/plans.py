@@ -17,7 +17,7 @@ from anygemm.backends.plan import Plan, Recipe, Step
 from anygemm.formats import MAX_EXTENT, dtypes
 from anygemm.lang import COLUMNS, bf16
 from anygemm.layout import PANEL
-from anygemm.operand import Arguments, Packed, PackedKind, Slot
+from anygemm.operand import Arguments, Operand, Packed, PackedKind, Slot
 from anygemm.parts.decoding import constant_run
 from anygemm.parts.product import Decodings, count_tiles
 from anygemm.problem import Problem
@@ -158,12 +158,16 @@ def _fp8_plans(
 ) -> Iterator[Plan]:
     if problem.d.dtype not in dtypes.HALVES or problem.sizes:
         return
-    # FP8 activations need no copy, but their scales must not vary over a tile as K goes on.
-    ways = [way for way in (problem, problem.transposed()) if _fp8_decodings(way)]
-    for way in sorted(
-        ways, key=lambda x: isinstance(x.a, Packed) and x.a.layout.format.element.bits < 8
-    )[:1]:
+    # What takes the activations' place is copied unless it is FP8, and weights never are.
+    ways = [problem]
+    if _is_8_bit(problem.b):
+        ways.insert(_is_8_bit(problem.a), problem.transposed())
+    if way := next((way for way in ways if _fp8_decodings(way)), None):
         yield fp8_plan(backend, way, otherwise, shapes.for_fp8(backend.gpu, way))
+
+
+def _is_8_bit(x: Operand) -> bool:
+    return isinstance(x, Packed) and x.layout.format.element.bits == 8
 
 
 def _fp8_decodings(problem: Problem) -> Decodings | None:

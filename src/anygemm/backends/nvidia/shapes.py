@@ -11,6 +11,7 @@ from anygemm.backends.gpu import scaling
 from anygemm.backends.gpu.chip import Gpu
 from anygemm.backends.nvidia import boxes, few_rows, fp8, many_rows, stores, weights
 from anygemm.backends.nvidia.hopper import SWIZZLE_BYTES
+from anygemm.backends.nvidia.layout import SPAN
 from anygemm.backends.nvidia.operands import Operands
 from anygemm.backends.nvidia.pipeline import Shape
 from anygemm.formats import dtypes
@@ -24,7 +25,7 @@ PREFETCHED_BYTES = 16 << 20
 OFFERED = 4
 """Shapes of `many_rows`."""
 _TILES = (
-    *((rows, 1, 2) for rows in (16, 32, 64, 128, 192, 256)),
+    *((rows, 1, 2) for rows in (16, 32, 64, 128, 160, 192, 256)),
     (64, 2, 2),
     (128, 2, 2),
     (32, 1, 3),
@@ -34,6 +35,8 @@ _TILES = (
 """Rows, slabs and warpgroups."""
 _SPLITS = ((1, 1), (2, 1), (3, 1), (1, 4), (1, 8))
 """Of K: over a cluster, and through the workspace. Clusters of four leave too many SMs out."""
+_BYTES_A_CYCLE = 16
+"""From memory, for each SM."""
 _RESERVED = 1024
 """Bytes of shared memory that each block costs beyond its own."""
 
@@ -108,6 +111,8 @@ def candidates(operands: Operands) -> Iterator[tuple[Shape, int]]:
         is_too_large = rows >= 2 * _tallest(problem) or sums > most
         if rows < least or (is_too_large and sums != least):
             continue
+        if rows > SPAN and rows % SPAN and (least == SPAN or problem.d.kind.axis != COLUMNS):
+            continue  # copies along M go 64 at a time
         shape = Shape(
             rows, slabs, 1 if sums > 128 or most < 128 else 2 if sums > 64 else 4, groups=groups
         )
@@ -162,7 +167,7 @@ def _most_sums(operands: Operands) -> int:
 def _fitted(gpu: Gpu, problem: Problem, shape: Shape, stage_bytes: int) -> Shape | None:
     """With the best store, and as many stages as fit."""
     if shape.splits == 1 and shape.rows >= 64 and _can_copy_result(problem):
-        shape = shape._replace(copied_rows=128 if shape.rows % 128 == 0 else 64)
+        shape = shape._replace(copied_rows={192: 64, 256: 128}.get(shape.rows, shape.rows))
     axis = COLUMNS if problem.sizes else problem.d.kind.axis
     for_stores = stores.shared_bytes(
         shape.rows, shape.columns, shape.groups, axis, shape.splits, shape.copied_rows
@@ -192,6 +197,6 @@ def _cycles(operands: Operands, shape: Shape, pieces: int) -> float:
     bits = problem.b.layout.format.element.bits if isinstance(problem.b, Packed) else 4
     multiplying, decoding = shape.rows * shape.columns / 32, shape.columns * (1 + bits / 4)
     steps, adding = ceil_div(problem.k, 64 * ways), shape.rows * shape.columns / 7 * (ways > 1)
-    return rounds * (steps * (math.hypot(multiplying, decoding) + 32) + adding) + 8000 * (
-        pieces > 1
-    )
+    computing = rounds * steps * (math.hypot(multiplying, decoding) + 32)
+    streaming = problem.n * problem.k * bits / 8 / (_BYTES_A_CYCLE * cores)
+    return max(computing, streaming) + rounds * adding + 8000 * (pieces > 1)

@@ -9,7 +9,12 @@ from __future__ import annotations
 from functools import reduce
 from operator import or_
 
-from anygemm.backends.nvidia.instructions import load_matrices, permute_bytes, transpose_matrix
+from anygemm.backends.nvidia.instructions import (
+    load_matrices,
+    permute_bytes,
+    select_bits,
+    transpose_matrix,
+)
 from anygemm.formats import NumberType, e4m3, e8m0
 from anygemm.lang import (
     Index,
@@ -63,6 +68,13 @@ def unapplied_shift(decoding: Decoding) -> int:
     return (placing_error(decoding.format.element, f16) or 0) if keeps_error else 0
 
 
+def stored_fragments(codes: Pointer) -> Value:
+    """Of an E4M3 tile: two, of 32 columns each. They arrive in the order that `wgmma` takes."""
+    half, word, line = lane() // 8 % 2, lane() // 16, lane() % 8
+    places = (codes.advance((4 * half + word + first) * 128 + line * 16) for first in (0, 2))
+    return vector([load_matrices(place, 4) for place in places])
+
+
 class WeightTile:
     """At a stored row and column."""
 
@@ -114,8 +126,6 @@ class WeightTile:
 
     def e4m3_words(self) -> list[Value]:
         """This lane's, as an FP8 tile would hold them."""
-        if not self._decoding.folds:
-            return self._words
         pairs = [self._pair(half, pair).view(u32) for half in range(2) for pair in range(8)]
         # Raises the fields by four bits, up to the sign, so that each top byte is a code.
         raised = [pair + (pair & 0x7FFF7FFF) * 15 for pair in pairs]
@@ -136,21 +146,12 @@ class WeightTile:
 
     def _pair(self, half: int, pair: int) -> Value:
         layout, element, type = self._layout, self._element, self._type
-        words = self._words[half * layout.words :]
+        words = self._words[half * layout.words :][: layout.words]
         if self._error is None:
-            codes = self._factor.matrix.codes(vector(words[: layout.words]))
+            codes = self._factor.matrix.codes(vector(words))
             raw = decode_finite(codes[2 * pair : 2 * pair + 2], element).to(type)
         else:
-            lowest = type.mantissa_bits - element.mantissa_bits
-            places = [*range(lowest, lowest + element.magnitude_bits), 15]
-            moves: dict[int, Moves] = {}
-            for side in range(2):
-                for bit, place in enumerate(places):
-                    word, old = divmod(layout.bit(2 * pair + side, bit), 32)
-                    moves.setdefault(word, {})[16 * side + place] = old
-            raw = reduce(
-                or_, (gather_bits(words[word], some) for word, some in moves.items())
-            ).view(type)
+            raw = _placed(words, layout, pair, type)
         if self._decoding.folds:
             factors = self._factors[half]
             return raw * vector([factors[self._group_of(2 * pair + side)] for side in range(2)])
@@ -181,6 +182,22 @@ class WeightTile:
         places = range(half * count, (half + 1) * count)
         pairs = (_scale_pair(words[i // 4] >> 8 * (i % 2), scale, type, exponent) for i in places)
         return [pair[i % 4 // 2] for i, pair in zip(places, pairs, strict=True)]
+
+
+def _placed(words: list[Value], layout: Layout, pair: int, type: Type) -> Value:
+    """Two codes of a strand, with their fields where `type` has its own."""
+    element = layout.format.element
+    if type == f16 and element.bits == 4 and pair % 4 < 2:
+        # These two pairs suit bfloat16. One step moves both magnitudes three bits up, to suit this:
+        #     0s  .  .  1s  0e  0e  0m  1e  1e  1m  .  .  .  .  .  .
+        word = words[pair // 4]
+        return (select_bits(0x0FC00FC0, word << 3, word) << 3 * (pair % 4) & 0x8E008E00).view(f16)
+    lowest, moves = type.mantissa_bits - element.mantissa_bits, dict[int, Moves]()
+    for side in range(2):
+        for bit, place in enumerate([*range(lowest, lowest + element.magnitude_bits), 15]):
+            index, old = divmod(layout.bit(2 * pair + side, bit), 32)
+            moves.setdefault(index, {})[16 * side + place] = old
+    return reduce(or_, (gather_bits(words[i], some) for i, some in moves.items())).view(type)
 
 
 def gather_bits(word: Value, moves: Moves) -> Value:

@@ -259,6 +259,7 @@ MODELS: dict[str, Model] = {
     "stmatrix": _stmatrix,
     "movmatrix": _movmatrix,
     "prmt": _prmt,
+    "select_bits": lambda wave, op, mask, ones, zeros: ones & mask | zeros & ~mask,
     "cvt.e4m3x2": _to_e4m3,
     "cp.async": _copy_async,
     "cp.async.commit_group": _commit("cp.async"),
