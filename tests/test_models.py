@@ -68,6 +68,8 @@ def llama(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
     random_model("llama").save_pretrained(folder, max_shard_size="500KB")
     (folder / "tokenizer.json").write_text("{}")
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tools.jinja").write_text("{{ tools }}")
     return folder
 
 
@@ -96,6 +98,7 @@ def test_others_load_what_we_write(llama, format, tmp_path, monkeypatch):
     monkeypatch.setattr(converting, "SHARD_BYTES", 400_000)
     run("quantize", llama, out := tmp_path / "out", "--format", format, "--skip", "*.1.mlp.up_proj")
     assert (out / "tokenizer.json").exists() and len(list(out.glob("*.safetensors"))) > 1
+    assert (out / "additional_chat_templates/tools.jinja").read_text() == "{{ tools }}"
     # compressed-tensors gives FP4 and FP6 as bfloat16, which does not hold NVFP4's values.
     dtype = torch.bfloat16 if format.startswith(("mx", "nv")) else torch.float32
     theirs, ours, original = Auto.from_pretrained(out, dtype=dtype), ag.load(out), ag.load(llama)

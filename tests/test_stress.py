@@ -1,8 +1,10 @@
 """What a long-running process meets."""
 
+import subprocess
 import sys
 from collections import Counter
 from functools import partial
+from pathlib import Path
 
 import pytest
 from mutated_checkpoints import outcomes, unpack_samples
@@ -10,12 +12,6 @@ from random_products import faults_of_family
 from test_threads import python
 
 import anygemm as ag
-
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-MEGABYTES = """
-def megabytes(field="VmRSS"):
-    return int(open("/proc/self/status").read().partition(field + ":")[2].split()[0]) / 1024
-"""
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -36,20 +32,10 @@ def test_mutated_checkpoints(tmp_path):
     assert seen["refused"] > 200 and seen["loaded"] > 50
 
 
-@on_linux
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_memory_and_kernels_level_off():
-    python(f"""{MEGABYTES}
-from anygemm.backends.cpu.backend import _compiled
-random, x = np.random.default_rng(0), np.ones((200, 200), np.float32)
-weights = [ag.quantize(x[:n, :k], "mxfp4").T for n, k in random.integers(1, 200, (300, 2))]
-def sweep(calls):
-    for m, n, i in random.integers(1, 200, (calls, 3)).tolist():
-        w = weights[i] if n % 2 else x[:i, :n]
-        assert ag.gemm(x[:m, : w.shape[0]], w)[0, 0] == w.shape[0]
-    return megabytes(), _compiled.cache_info().misses
-(memory, kernels), (later_memory, later_kernels) = sweep(10_000), sweep(10_000)
-assert later_memory - memory < 4 and later_kernels == kernels < 40, (memory, later_memory, kernels)
-""")
+    script = Path(__file__).with_name("changing_shapes.py")
+    subprocess.run([sys.executable, script, "cpu", "20000"], check=True, timeout=180)
 
 
 def test_running_out_of_memory(device):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from anygemm.formats import Format
 from anygemm.lang import Kernel, Type, f32, f64, llvm
+from anygemm.lang.trace import offsets_in_a_row
 from anygemm.layout import Layout
 from anygemm.operand import Arguments, Slot
 from anygemm.parts.strands import Job
@@ -111,13 +112,13 @@ class Backend(ABC):
 
 
 class Signature:
-    """Arguments in a row, each aligned to its own size, by their names and `struct` codes."""
+    """Arguments in a row, by their names and `struct` codes."""
 
     def __init__(self, codes: dict[str, str]) -> None:
-        self.codes, self.offsets, format = codes, dict[str, int](), "<"
+        offsets = offsets_in_a_row(map(struct.calcsize, codes.values()))
+        self.codes, self.offsets, format = codes, dict(zip(codes, offsets, strict=True)), "<"
         for name, code in codes.items():
-            format += f"{-struct.calcsize(format) % min(struct.calcsize(code), 64)}x"
-            self.offsets[name], format = struct.calcsize(format), format + code
+            format += f"{self.offsets[name] - struct.calcsize(format)}x{code}"
         self.packer = struct.Struct(format)
 
     @classmethod

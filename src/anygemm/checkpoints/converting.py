@@ -35,6 +35,8 @@ _INPUTS_FIRST = re.compile(r"gpt_oss|llama4.*|qwen3_vl_moe.*|gpt2|openai-gpt|ima
 _NOT_COPIED = re.compile(
     r"^\.|\.(safetensors|bin|pt|pth|ckpt|gguf|onnx|h5|msgpack|ot|tflite|index\.json)$"
 )
+_CHAT_TEMPLATES = "additional_chat_templates"
+"""The tokenizer's one folder. Others hold the weights again, for other programs."""
 
 
 class Conversion:
@@ -94,6 +96,8 @@ class Conversion:
         for file in self._folder.iterdir() if self._folder else ():
             if file.is_file() and not _NOT_COPIED.search(file.name):
                 shutil.copyfile(file, folder / file.name)
+            elif file.name == _CHAT_TEMPLATES:
+                shutil.copytree(file, folder / file.name)
         scheme = {"quant_method": "anygemm", "format": self.format.name}
         if self.is_compressed_tensors:
             matrices = [x for x in self._stored if len(x.shape) > 1 and x.name.endswith(".weight")]

@@ -53,8 +53,9 @@ def model_path(name: PathLike) -> Path:
         return path
     from huggingface_hub import snapshot_download
 
-    wanted = ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "LICENSE*"]
-    return Path(snapshot_download(str(name), allow_patterns=wanted, ignore_patterns=["*/*"]))
+    at_top = ["*.safetensors", "*.json", "*.txt", "*.model", "*.tiktoken", "LICENSE*"]
+    wanted, nested = [*at_top, "*.jinja"], [f"*/{pattern}" for pattern in at_top]
+    return Path(snapshot_download(str(name), allow_patterns=wanted, ignore_patterns=nested))
 
 
 def _indexed(index: Path) -> dict[Path, set[str]]:

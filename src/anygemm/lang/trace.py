@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -127,16 +127,21 @@ class Kernel:
             self._visible.remove(id(body))
 
     def argument_offsets(self) -> Iterator[tuple[Argument, int]]:
-        """The arguments in a row, each aligned to its own size."""
-        offset = 0
-        for argument in self.arguments.values():
-            offset += -offset % min(argument.size, 64)
-            yield argument, offset
-            offset += argument.size
+        given = self.arguments.values()
+        return zip(given, offsets_in_a_row(x.size for x in given), strict=True)
 
     def walk(self) -> Iterator[Op]:
         """Every operation, in the order written."""
         return _walk(self.body)
+
+
+def offsets_in_a_row(sizes: Iterable[int]) -> Iterator[int]:
+    """Of arguments: each is aligned to its own size, up to 64 bytes."""
+    offset = 0
+    for size in sizes:
+        offset += -offset % min(size, 64)
+        yield offset
+        offset += size
 
 
 def current() -> Kernel:

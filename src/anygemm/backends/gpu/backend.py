@@ -62,7 +62,7 @@ class GpuBackend(Backend):
     ) -> Step:
         recipe = Recipe(_each, (self.gpu, work, settings))
         blocks = min(ceil_div(count, EACH_THREADS), EACH_BLOCKS * self.gpu.cores)
-        return Step(recipe, blocks, arguments | {"count": count, "threads": blocks * EACH_THREADS})
+        return Step(recipe, blocks, arguments | {"count": count, "stride": blocks * EACH_THREADS})
 
     def quantizer(
         self, job: Job, rule: str | None, matrices: int, arguments: Arguments
@@ -127,6 +127,6 @@ def _each(gpu: Gpu, work: Callable[..., None], settings: tuple[Any, ...]) -> Ker
     with Kernel(work.__name__, gpu.target, EACH_THREADS, blocks_per_core=4) as kernel:
         gpu.begin()
         first = block().to(i64) * EACH_THREADS + thread()
-        with loop(first, argument("count", i64), argument("threads", i64)) as index:
+        with loop(first, argument("count", i64), argument("stride", i64)) as index:
             work(index, *settings)
     return kernel
