@@ -26,8 +26,18 @@ BF16 = {"dtype": torch.bfloat16, "device": "cuda"}
 
 
 def measured(workloads):
-    peers = [humming_peer.rivals] if HAS_HUMMING else []
+    peers = [in_bfloat16, *([humming_peer.rivals] if HAS_HUMMING else [])]
     return (measure(workload, "cuda", more_peers=peers) for workload in workloads)
+
+
+def in_bfloat16(operands):
+    """Float16 activations on narrow weights also race our own bf16 kernel."""
+    workload = operands.workload
+    if workload.a != "float16" or workload.b == "float16":
+        return {}
+    x = operands.x.bfloat16()
+    weights = operands.copies(operands.b, lambda: ag.quantize(operands.w, workload.b, axis=-2))
+    return {"bf16": Rival(lambda i: ag.gemm(x, weights[i]), len(weights))}
 
 
 def narrow():
@@ -53,6 +63,7 @@ def both_narrow():
         ("mxfp4",) * 2,
         ("mxfp6",) * 2,
         ("fp8_group", "fp8_block"),
+        ("fp8_group", "mxfp4"),
     ]
     every = product(pairs, SHAPES)
     return measured(

@@ -14,6 +14,8 @@ from anygemm.backends.nvidia import shapes
 from anygemm.backends.sim import driver
 from anygemm.conformance import Case, cases, check
 from anygemm.conformance.trial import Trial
+from anygemm.dispatch import open_device
+from anygemm.formats import Format, NumberType
 from anygemm.kernels import SimulationError, launch
 from anygemm.lang import Kernel, barrier, i32, lane, pointer_argument, shared, thread, wave, when
 
@@ -202,3 +204,21 @@ def test_tall_tiles_that_only_large_products_choose(plant, place, rows, d, layou
     plans = [plan for plan in trial.solutions() if plan.name.startswith(f"many_rows {rows}x")]
     assert len(plans) == 2  # whole, and split over a cluster
     assert [fault for plan in plans for fault in trial.run(plan)] == []
+
+
+@pytest.mark.parametrize("b", ["fp8_row", "fp8_group", "mxfp4"])
+def test_an_fp8_block_takes_tile_after_tile(plant, b):
+    backend = open_device("sim:sm_90")[0]
+    plant(backend, "gpu", replace(backend.gpu, cores=1))
+    case = Case("fp8_block", b, ((16, 140, 600),), "bfloat16")
+    trial = Trial(case, case.sizes[0], True, (), "sim:sm_90", np.random.default_rng(0))
+    (plan,) = (plan for plan in trial.solutions() if plan.name == "fp8")
+    assert list(trial.run(plan)) == []
+
+
+@pytest.mark.parametrize("a", ["float16", "bfloat16"])
+@pytest.mark.parametrize(("exponent_bits", "bias"), [(1, 0), (2, 2), (3, 3)])
+def test_other_4_bit_elements(a, exponent_bits, bias):
+    element = NumberType("four", exponent_bits, 3 - exponent_bits, bias, max_code=7)
+    case = Case(a, Format(element, "e8m0", 32), ((3, 40, 128), (40, 40, 128)))
+    assert check(case, "sim:sm_90", 0) == []

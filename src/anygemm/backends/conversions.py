@@ -69,9 +69,9 @@ def quantize(backend: Backend, x: Dense, y: Packed, rule: str | None) -> Plan:
     if special := backend.quantizer(job.job, rule, job.matrices, job.arguments):
         return plan([*steps, special])
 
-    by_rows, blocks = quantizing.is_row_by_row(y.layout, rule), math.prod(job.grid)
-    words = 1 + blocks * quantizing.words_per_block(format, rule)
-    words = int(format.tensor_scale) if by_rows else words
+    by_rows = quantizing.is_row_by_row(y.layout, rule)
+    of_blocks = math.prod(job.grid) * quantizing.words_per_block(format, rule)
+    words = int(format.tensor_scale) if by_rows else 1 + of_blocks
     if words:
         job.arguments |= {"workspace": Slot.WORKSPACE, "workspace_words": words}
         steps.append(clear(backend, Slot.WORKSPACE, 2 * words * job.matrices))

@@ -18,7 +18,7 @@ _ALIGNMENT = 256
 
 
 def gathered(backend: Backend, problem: Problem) -> Plan | None:
-    """Gathers A or B, and leaves the other to the plan for what is then left."""
+    """Gathers A or B. The best plan for what is then left may gather the other."""
     scattered = [
         x
         for x in (problem.a, problem.b)

@@ -129,14 +129,14 @@ def _load_weights(pipeline: Pipeline, work: Work, sums: _Sums) -> None:
     with loop(work.k_start, work.k_stop, DEPTH) as k:
         stage = pipeline.stage.value
         sums.start(0, weights.value, stage)
-        scales, following = products(fetched.value), _next_stage(pipeline, k + DEPTH < work.k_stop)
+        scales, fetched.value = products(fetched.value), fetch_scales(k + DEPTH)
+        following = _next_stage(pipeline, k + DEPTH < work.k_stop)
         hopper.wait_for_products(0)
         sums.add(0, scales[0])
         sums.start(1, weights.value, stage)
-        fetched.value = fetch_scales(k + DEPTH)
         hopper.wait_for_products(0)
-        pipeline.release(stage)
         weights.value = load(following)
+        pipeline.release(stage)
         sums.add(1, scales[1])
 
 

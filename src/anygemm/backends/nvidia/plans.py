@@ -159,9 +159,8 @@ def _fp8_plans(
     if problem.d.dtype not in dtypes.HALVES or problem.sizes:
         return
     # What takes the activations' place is copied unless it is FP8, and weights never are.
-    ways = [problem]
-    if _is_8_bit(problem.b):
-        ways.insert(_is_8_bit(problem.a), problem.transposed())
+    turned = [problem.transposed()] if _is_8_bit(problem.b) else []
+    ways = [problem, *turned] if _is_8_bit(problem.a) else [*turned, problem]
     if way := next((way for way in ways if _fp8_decodings(way)), None):
         yield fp8_plan(backend, way, otherwise, shapes.for_fp8(backend.gpu, way))
 

@@ -49,8 +49,8 @@ PIECE = 16
 GROUP = FORMATS["fp8_group"].block_length
 GROUPS = 4
 """That a block takes of each row of a panel."""
-ROWS = 2
-"""That a block takes whole. So few stay in the cache, and their pieces still fill a sector."""
+HEIGHT = 2
+"""Rows that a block takes whole. So few stay in the cache, and their pieces fill a sector."""
 PREFETCHED = 16384
 """Columns of each."""
 
@@ -63,7 +63,7 @@ def step(gpu: Gpu, job: Job, panels: int, arguments: Arguments) -> Step:
     if job.layout.format.block_length != GROUP:
         # Longer rows get fewer blocks at a time, so that together they still fit the cache.
         threads = 256 if arguments["columns"] <= 6144 else 512
-        return Step(Recipe(quantize_rows, (gpu, job, threads)), panels * PANEL // ROWS, arguments)
+        return Step(Recipe(quantize_rows, (gpu, job, threads)), panels * PANEL // HEIGHT, arguments)
     blocks = panels * ceil_div(arguments["columns"], GROUPS * GROUP)
     return Step(Recipe(quantize_groups, (gpu, job)), blocks, arguments)
 
@@ -99,25 +99,27 @@ def quantize_rows(gpu: Gpu, job: Job, threads: int) -> Kernel:
     """A block reads its rows twice, the second time from the cache."""
     with Kernel("quantize_rows", gpu.target, threads, blocks_per_core=1536 // threads) as kernel:
         gpu.begin()
-        (rows, columns), maxima = shape(), shared(u32, threads // 32 * ROWS)
-        top, matrix = digits(block(), round_up(rows, PANEL) // ROWS)
-        (source, target), row = job.matrices(matrix), top * ROWS + thread() % ROWS
-        mine = thread() // ROWS * PIECE, round_up(columns, SPAN), threads // ROWS * PIECE
-        with when((thread() < ROWS) & (row < rows)):
+        (rows, columns), maxima = shape(), shared(u32, threads // 32 * HEIGHT)
+        top, matrix = digits(block(), round_up(rows, PANEL) // HEIGHT)
+        (source, target), row = job.matrices(matrix), top * HEIGHT + thread() % HEIGHT
+        mine = thread() // HEIGHT * PIECE, round_up(columns, SPAN), threads // HEIGHT * PIECE
+        with when((thread() < HEIGHT) & (row < rows)):
             ptx.prefetch(source.at(row, 0), minimum(columns, PREFETCHED) * 2)
         found = Variable(0, u32)
         with loop(*mine) as column:
             found.value = maximum(found.value, _greatest(_load(source, row, column)))
-        of_warp = _over_lanes(found.value, ROWS, 32)
-        with when(lane() < ROWS):
-            maxima[wave() * ROWS + lane()] = of_warp
+        of_warp = _over_lanes(found.value, HEIGHT, 32)
+        with when(lane() < HEIGHT):
+            maxima[wave() * HEIGHT + lane()] = of_warp
         barrier()
 
-        greatest = _over_lanes(maxima[lane() % (threads // 32 * ROWS)], ROWS, threads // 32 * ROWS)
+        greatest = _over_lanes(
+            maxima[lane() % (threads // 32 * HEIGHT)], HEIGHT, threads // 32 * HEIGHT
+        )
         scale = _scale_for(greatest, target)
         with loop(*mine) as column:
             _store(target, row, column, _load(source, row, column), scale)
-        with when(thread() < ROWS):
+        with when(thread() < HEIGHT):
             _store_scale(target, row, 0, scale, greatest)
     return kernel
 

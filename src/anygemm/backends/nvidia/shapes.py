@@ -103,15 +103,16 @@ def for_fp8(gpu: Gpu, problem: Problem) -> Shape:
 
 def candidates(operands: Operands) -> Iterator[tuple[Shape, int]]:
     problem, cores = operands.problem, operands.backend.gpu.cores
-    a, least, most = problem.a, 16, _most_sums(operands)
-    if operands.x.kind.axis != COLUMNS or (isinstance(a, Packed) and a.transposed):
-        least = 64
+    is_turned = operands.x.kind.axis != COLUMNS or (
+        isinstance(problem.a, Packed) and problem.a.transposed
+    )
+    least, most = SPAN if is_turned else 16, _most_sums(operands)
     for rows, slabs, groups in _TILES:
         sums = rows * slabs * (groups - 1)
         is_too_large = rows >= 2 * _tallest(problem) or sums > most
         if rows < least or (is_too_large and sums != least):
             continue
-        if rows > SPAN and rows % SPAN and (least == SPAN or problem.d.kind.axis != COLUMNS):
+        if rows > SPAN and rows % SPAN and (is_turned or problem.d.kind.axis != COLUMNS):
             continue  # copies along M go 64 at a time
         shape = Shape(
             rows, slabs, 1 if sums > 128 or most < 128 else 2 if sums > 64 else 4, groups=groups
@@ -167,7 +168,9 @@ def _most_sums(operands: Operands) -> int:
 def _fitted(gpu: Gpu, problem: Problem, shape: Shape, stage_bytes: int) -> Shape | None:
     """With the best store, and as many stages as fit."""
     if shape.splits == 1 and shape.rows >= 64 and _can_copy_result(problem):
-        shape = shape._replace(copied_rows={192: 64, 256: 128}.get(shape.rows, shape.rows))
+        # The tallest tiles leave in bands, which saves the room for a stage.
+        band = shape.rows if shape.rows < 192 else math.gcd(shape.rows, 128)
+        shape = shape._replace(copied_rows=band)
     axis = COLUMNS if problem.sizes else problem.d.kind.axis
     for_stores = stores.shared_bytes(
         shape.rows, shape.columns, shape.groups, axis, shape.splits, shape.copied_rows

@@ -187,7 +187,7 @@ class WeightTile:
 def _placed(words: list[Value], layout: Layout, pair: int, type: Type) -> Value:
     """Two codes of a strand, with their fields where `type` has its own."""
     element = layout.format.element
-    if type == f16 and element.bits == 4 and pair % 4 < 2:
+    if type == f16 and (element.bits, element.mantissa_bits) == (4, 1) and pair % 4 < 2:
         # These two pairs suit bfloat16. One step moves both magnitudes three bits up, to suit this:
         #     0s  .  .  1s  0e  0e  0m  1e  1e  1m  .  .  .  .  .  .
         word = words[pair // 4]
