@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -150,8 +151,7 @@ class Torch(Library):
             return True
         return device.startswith(_torch_gpu()) and sys.modules["torch"].cuda.is_available()
 
-    def pointer(self, array: Any) -> int:
-        return int(array.data_ptr())
+    pointer = staticmethod(methodcaller("data_ptr"))
 
     def stream_finder(self, device: str) -> Callable[[], int]:
         if device == "cpu":

@@ -78,11 +78,11 @@ class QuantizedTensor:
     def nbytes(self) -> int:
         return self._matrices.nbytes
 
-    @property
+    @cached_property
     def T(self) -> QuantizedTensor:
         if self.ndim > 2:
             raise ValueError("T would reverse the batch axes too; mT transposes each matrix")
-        return self if self.ndim == 1 else self.mT
+        return self._seen_as(self._matrices) if self.ndim == 1 else self.mT
 
     @cached_property
     def mT(self) -> QuantizedTensor:
