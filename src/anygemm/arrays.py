@@ -151,7 +151,7 @@ class Torch(Library):
             return True
         return device.startswith(_torch_gpu()) and sys.modules["torch"].cuda.is_available()
 
-    pointer = staticmethod(methodcaller("data_ptr"))
+    pointer = staticmethod(methodcaller("data_ptr"))  # type: ignore[assignment]
 
     def stream_finder(self, device: str) -> Callable[[], int]:
         if device == "cpu":
