@@ -31,7 +31,7 @@ def main(device, calls):
         return megabytes(), len(traced)
 
     (memory, kernels), (later_memory, later_kernels) = sweep(), sweep()
-    assert later_memory - memory < 4 and later_kernels == kernels < 60
+    assert later_memory - memory < 4 and later_kernels == kernels < 40
 
 
 if __name__ == "__main__":

@@ -39,8 +39,9 @@ def test_memory_and_kernels_level_off():
 
 
 def test_running_out_of_memory(device):
+    rows = 1 << 24 if device == "cpu" else 1 << 19  # a GPU refuses that many tiles first
     script = f"""
-tall = np.broadcast_to(np.float32(1), (1 << 19, 2))
+tall = np.broadcast_to(np.float32(1), ({rows}, 2))
 try:
     ag.gemm(tall, tall.T, device="{device}")
 except MemoryError:
