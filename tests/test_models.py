@@ -117,6 +117,41 @@ def test_others_load_what_we_write(llama, format, tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp6", "fp8", "fp8_row"])
+def test_transformers_loads_our_experts(format, tmp_path):
+    pytest.importorskip("compressed_tensors", "0.21")
+    random_model("mixtral").save_pretrained(tmp_path / "plain")
+    report = run("quantize", tmp_path / "plain", out := tmp_path / "out", "--format", format)
+    assert "from_pretrained" not in report
+    models = (
+        Auto.from_pretrained(out, dtype=torch.bfloat16),
+        with_values_of(agt.from_pretrained(out), random_model("mixtral")).bfloat16(),
+    )
+    theirs, ours = (x.model.layers[1].mlp.experts for x in models)
+    assert torch.equal(theirs.gate_up_proj, ours.gate_up_proj)
+    assert torch.equal(theirs.down_proj, ours.down_proj)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
+def test_transformers_refuses_our_own_layout(kind, tmp_path):
+    random_model(kind).save_pretrained(plain := tmp_path / "plain")
+    assert "from_pretrained" in run("quantize", plain, tmp_path / "0", "--format", "mxint8")
+    agt.from_pretrained(plain, "mxfp4").save_pretrained(tmp_path / "1")
+    agt.quantize_(random_model(kind), "mxfp4").save_pretrained(tmp_path / "2")
+    for folder in "012":
+        with pytest.raises(ValueError, match="quant_method"):
+            Auto.from_pretrained(tmp_path / folder)
+
+
+def test_a_config_may_name_us_as_its_method(llama, tmp_path):
+    run("quantize", llama, out := tmp_path / "out", "--format", "mxint8")
+    expected = logits(agt.from_pretrained(out))
+    config = json.loads((out / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "anygemm", "format": "mxint8"}
+    (out / "config.json").write_text(json.dumps(config))
+    assert torch.equal(logits(agt.from_pretrained(out)), expected)
+
+
 def test_gpt_oss_as_published(tmp_path, device):
     plain, random, arrays = random_model("gpt_oss"), np.random.default_rng(0), {}
     for name, parameter in plain.state_dict().items():

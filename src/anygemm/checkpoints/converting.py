@@ -98,7 +98,7 @@ class Conversion:
                 shutil.copyfile(file, folder / file.name)
             elif file.name == _CHAT_TEMPLATES:
                 shutil.copytree(file, folder / file.name)
-        scheme = {"quant_method": "anygemm", "format": self.format.name}
+        scheme = native.CONFIG | {"format": self.format.name}
         if self.is_compressed_tensors:
             matrices = [x for x in self._stored if len(x.shape) > 1 and x.name.endswith(".weight")]
             quantized, others = (

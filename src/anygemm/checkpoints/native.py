@@ -19,6 +19,9 @@ from anygemm.tensor import QuantizedTensor
 VERSION = 1
 METADATA = {"format": "pt", "anygemm_format_version": str(VERSION)}
 """transformers looks for the first."""
+CONFIG = {"layout": "anygemm"}
+"""A model's `quantization_config`. transformers refuses one that has no `quant_method`; given a
+method that it does not know, it would go on with random weights."""
 MARK = ".anygemm."
 """Between a tensor's name and its part's."""
 MAX_DESCRIPTION_BYTES = 4096

@@ -144,7 +144,7 @@ def _headers(path: Path) -> tuple[dict[str, Entry], dict[str, str], bool]:
 def _producers_layers(path: Path, tensors: Tensors, metadata: dict[str, str]) -> list[Layer]:
     config_path = _config_path(path)
     config = _quantization(config_path) if config_path else {}
-    method = config.get("quant_method")
+    method = "anygemm" if native.CONFIG.items() <= config.items() else config.get("quant_method")
     if config and method not in (*_PRODUCERS, *_SELF_DESCRIBING):
         known = ", ".join((*_PRODUCERS, *_SELF_DESCRIBING))
         with blaming(config_path or path):

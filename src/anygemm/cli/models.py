@@ -23,6 +23,7 @@ from anygemm.cli.output import console, print_table, size
 from anygemm.formats import FORMATS, as_format, packed_length
 
 BAR_WIDTH = 30
+_EXPERTS_THAT_TRANSFORMERS_READS = ("mxfp4", "mxfp6", "fp8", "fp8_row")
 
 
 def quantize(
@@ -56,8 +57,12 @@ def quantize(
         soft_wrap=True,
     )
     has_experts = any(".experts." in name for name in conversion.chosen)
-    if not conversion.is_compressed_tensors or (has_experts and format != "mxfp4"):
-        console.print("Load it with anygemm.torch.from_pretrained: transformers may misread it.")
+    if not conversion.is_compressed_tensors:
+        console.print("Load it with anygemm.torch.from_pretrained.")
+    elif has_experts and chosen.name not in _EXPERTS_THAT_TRANSFORMERS_READS:
+        console.print(
+            "Load it with anygemm.torch.from_pretrained: transformers misreads its experts."
+        )
     if ragged := sorted(conversion.ragged):
         console.print(
             f"{len(ragged)} layers, such as {ragged[0]}, stay as they were: "

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 from torch import Tensor, nn
 
+from anygemm.checkpoints import native
 from anygemm.checkpoints.converting import skipped
 from anygemm.formats import Format, as_format, blocks
 from anygemm.tensor import quantize
@@ -62,7 +63,7 @@ def quantize_(
                 old.weight.T if is_conv1d(old) else old.weight, old.bias
             ).train(old.training)
         model.set_submodule(name, replaced[identity])
-    keep_names(model)
+    prepare_for_saving(model)
     return model
 
 
@@ -88,24 +89,29 @@ def chosen_modules(model: nn.Module, skip: Sequence[str]) -> list[str]:
     ]
 
 
-def keep_names(model: nn.Module) -> None:
-    """Otherwise `save_pretrained` would cut each part of our experts up, as if it were weights."""
-    if any(isinstance(module, Experts) for module in model.modules()):
-        for module in model.modules():
-            if hasattr(module, "save_pretrained"):
-                module._weight_conversions = []
+def prepare_for_saving(model: nn.Module) -> None:
+    """Tells transformers' `save_pretrained` of our layers."""
+    for module in model.modules():
+        if "transformers.modeling_utils.PreTrainedModel" not in map(_name_of, type(module).mro()):
+            continue
+        kinds, config = set(map(type, module.modules())), cast(Any, module.config)
+        if Linear in kinds and not getattr(config, "quantization_config", None):
+            config.quantization_config = dict(native.CONFIG)
+        if Experts in kinds:
+            # Otherwise it would cut each part of our experts up, as if it were weights.
+            module._weight_conversions = []
 
 
 def is_linear(module: nn.Module) -> bool:
     """Other subclasses may compute something else."""
-    is_falcons = _class_of(module) == "transformers.models.falcon.modeling_falcon.FalconLinear"
+    is_falcons = _name_of(type(module)) == "transformers.models.falcon.modeling_falcon.FalconLinear"
     return type(module) is nn.Linear or is_falcons or is_conv1d(module)
 
 
 def is_conv1d(module: nn.Module) -> bool:
     """GPT-2's linear layer, whose weight is [K, N]."""
-    return _class_of(module) == "transformers.pytorch_utils.Conv1D"
+    return _name_of(type(module)) == "transformers.pytorch_utils.Conv1D"
 
 
-def _class_of(module: nn.Module) -> str:
-    return f"{type(module).__module__}.{type(module).__name__}"
+def _name_of(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__name__}"

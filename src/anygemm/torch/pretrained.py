@@ -23,7 +23,7 @@ from anygemm.formats.dtypes import as_dtype
 from anygemm.tensor import QuantizedTensor, quantize
 from anygemm.torch.experts import Experts, holds_experts
 from anygemm.torch.linear import Linear
-from anygemm.torch.models import chosen_modules, is_conv1d, is_linear, keep_names
+from anygemm.torch.models import chosen_modules, is_conv1d, is_linear, prepare_for_saving
 
 Sources = dict[int, list[str]]
 """A parameter's entries in the checkpoint: for each piece of its rows, one for each expert."""
@@ -54,7 +54,7 @@ def from_pretrained(
     checkpoint, model = Checkpoint(folder, place, TORCH), _empty_model(folder, dtype)
     with blaming(folder):
         _Filling(model, checkpoint, format or None, rule, activations or None).run()
-    keep_names(model)
+    prepare_for_saving(model)
     return model.to(place.replace("hip", "cuda")).eval()
 
 
