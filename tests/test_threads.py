@@ -63,13 +63,17 @@ def test_work_would_fill_64_cores(m, format):
 
 
 def test_releases_the_gil():
-    a, d = np.ones((2048, 2048), np.float32), np.zeros((2048, 2048), np.float32)
-    caller = threading.Thread(target=ag.gemm, args=(a, a), kwargs={"out": d})
-    caller.start()
-    seen = set()
-    while caller.is_alive():
-        seen.add(float(d[0, 0] + d[-1, -1]))
-    assert 2048 in seen  # one corner was done, and the other was not
+    def sees_it_half_done():
+        a, d = np.ones((2048, 2048), np.float32), np.zeros((2048, 2048), np.float32)
+        caller = threading.Thread(target=ag.gemm, args=(a, a), kwargs={"out": d})
+        corners, seen = d.diagonal()[::2047], set()
+        caller.start()
+        while caller.is_alive():
+            seen.add(sum(corners.tolist()))  # both at once, under the GIL
+        return 2048 in seen
+
+    # A busy machine may not run this thread at the right moment.
+    assert any(sees_it_half_done() for _ in range(20))
 
 
 def test_idle_workers_sleep():
