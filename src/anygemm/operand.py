@@ -101,7 +101,11 @@ class Dense(_Matrices):
         return cls(slot, spec.shape, spec.strides, 0, spec.dtype, aligned).broadcast(spec.shape)
 
     @classmethod
-    def in_workspace(cls, shape: Shape, dtype: DType, offset: int = 0) -> Dense:
+    def in_workspace(
+        cls, shape: Shape, dtype: DType, offset: int = 0, by_rows: bool = True
+    ) -> Dense:
+        if not by_rows:
+            return cls.in_workspace(_swapped(shape), dtype, offset).mT
         strides = packed_strides(shape, dtype.itemsize)
         return cls(Slot.WORKSPACE, shape, strides, offset, dtype, aligned=True)
 

@@ -32,10 +32,8 @@ def pieces_of(problem: Problem, splits: int, offset: int = 0) -> Problem:
     """The problem whose result is each piece's plain sums, in the workspace."""
     length = round_up(ceil_div(problem.k, splits), PIECE_MULTIPLE)
     batch = (ceil_div(problem.k, length), *problem.batch)
-    if problem.is_complex or problem.d.kind.axis == COLUMNS:
-        sums = Dense.in_workspace((*batch, problem.m, problem.n), problem.sums, offset)
-    else:
-        sums = Dense.in_workspace((*batch, problem.n, problem.m), problem.sums, offset).mT
+    by_rows = problem.is_complex or problem.d.kind.axis == COLUMNS
+    sums = Dense.in_workspace((*batch, problem.m, problem.n), problem.sums, offset, by_rows)
     a, b = (x.broadcast((*batch, *x.shape[-2:])) for x in (problem.a, problem.b))
     return replace(problem, a=a, b=b, c=None, d=sums, beta=None, epilogue=None, split_length=length)
 

@@ -50,6 +50,4 @@ def gathered(backend: Backend, problem: Problem) -> Plan | None:
 
 
 def _compact(x: Dense, offset: int) -> Dense:
-    if x.kind.axis == COLUMNS:
-        return Dense.in_workspace(x.shape, x.dtype, offset)
-    return Dense.in_workspace(x.mT.shape, x.dtype, offset).mT
+    return Dense.in_workspace(x.shape, x.dtype, offset, by_rows=x.kind.axis == COLUMNS)

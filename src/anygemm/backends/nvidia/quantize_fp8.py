@@ -5,10 +5,9 @@ A thread takes a piece: 16 columns of a row, whose codes are 16 neighbouring byt
 
 from __future__ import annotations
 
-from functools import reduce
-
 from anygemm.backends.gpu.chip import Gpu
 from anygemm.backends.nvidia import instructions as ptx
+from anygemm.backends.nvidia import maxima
 from anygemm.backends.nvidia.layout import SPAN
 from anygemm.backends.plan import Recipe, Step
 from anygemm.formats import FORMATS, Format, e4m3
@@ -31,7 +30,6 @@ from anygemm.lang import (
     round_up,
     shared,
     thread,
-    u16,
     u32,
     vector,
     wave,
@@ -82,7 +80,7 @@ def quantize_groups(gpu: Gpu, job: Job) -> Kernel:
         loaded, greatest = [_load(source, row, column) for column in mine], constant(0, u32)
         for i, pairs in enumerate(loaded):
             greatest = where(
-                lane() % GROUPS == i, _over_lanes(_greatest(pairs), 1, pieces), greatest
+                lane() % GROUPS == i, maxima.over_lanes(_greatest(pairs), 1, pieces), greatest
             )
         scale, group = _scale_for(greatest, target), run * GROUPS + lane() % pieces
 
@@ -99,7 +97,7 @@ def quantize_rows(gpu: Gpu, job: Job, threads: int) -> Kernel:
     """A block reads its rows twice, the second time from the cache."""
     with Kernel("quantize_rows", gpu.target, threads, blocks_per_core=1536 // threads) as kernel:
         gpu.begin()
-        (rows, columns), maxima = shape(), shared(u32, threads // 32 * HEIGHT)
+        (rows, columns), of_warps = shape(), shared(u32, threads // 32 * HEIGHT)
         top, matrix = digits(block(), round_up(rows, PANEL) // HEIGHT)
         (source, target), row = job.matrices(matrix), top * HEIGHT + thread() % HEIGHT
         mine = thread() // HEIGHT * PIECE, round_up(columns, SPAN), threads // HEIGHT * PIECE
@@ -108,13 +106,13 @@ def quantize_rows(gpu: Gpu, job: Job, threads: int) -> Kernel:
         found = Variable(0, u32)
         with loop(*mine) as column:
             found.value = maximum(found.value, _greatest(_load(source, row, column)))
-        of_warp = _over_lanes(found.value, HEIGHT, 32)
+        of_warp = maxima.over_lanes(found.value, HEIGHT, 32)
         with when(lane() < HEIGHT):
-            maxima[wave() * HEIGHT + lane()] = of_warp
+            of_warps[wave() * HEIGHT + lane()] = of_warp
         barrier()
 
-        greatest = _over_lanes(
-            maxima[lane() % (threads // 32 * HEIGHT)], HEIGHT, threads // 32 * HEIGHT
+        greatest = maxima.over_lanes(
+            of_warps[lane() % (threads // 32 * HEIGHT)], HEIGHT, threads // 32 * HEIGHT
         )
         scale = _scale_for(greatest, target)
         with loop(*mine) as column:
@@ -130,16 +128,9 @@ def _load(source: DenseMatrix, row: Value, column: Value) -> Value:
 
 
 def _greatest(pairs: Value) -> Value:
-    """The magnitude, as a float32's bits. As integers, NaN is above infinity."""
-    two = reduce(maximum, ((pair & 0x7FFF7FFF).view(u16) for pair in pairs)).view(u32)
+    """The magnitude, as a float32's bits."""
+    two = maxima.of_pairs(pairs).view(u32)
     return maximum(two << 16, two & 0xFFFF0000)
-
-
-def _over_lanes(x: Value, step: int, count: int) -> Value:
-    """The maximum of every `step`th lane, in each run of `count`."""
-    while step < count:
-        x, step = maximum(x, from_lane(x, lane() ^ step)), 2 * step
-    return x
 
 
 def _scale_for(greatest: Value, target: PackedMatrix) -> Value:

@@ -13,8 +13,9 @@ from operator import or_
 from anygemm.backends.gpu.chip import Gpu
 from anygemm.backends.gpu.shared_tile import SharedTile
 from anygemm.backends.nvidia import instructions as ptx
+from anygemm.backends.nvidia import maxima
 from anygemm.backends.nvidia.layout import SPAN
-from anygemm.backends.nvidia.weights import Moves, gather_bits
+from anygemm.backends.nvidia.weights import Moves, field_places, gather_bits
 from anygemm.backends.plan import Recipe, Step
 from anygemm.formats import FixedPointType, Format, NumberType, e8m0
 from anygemm.lang import (
@@ -52,7 +53,7 @@ from anygemm.parts.strands import Job, digits, header_words, raise_header, shape
 CHUNK = 4 * SPAN
 """Columns that a warp takes at a time."""
 WARPS = 4
-_MAGNITUDES, _SIGNS = 0x7FFF7FFF, 0x80008000
+_SIGNS = 0x80008000
 
 
 def takes(format: Format) -> bool:
@@ -111,21 +112,10 @@ def _tiles(
         yield first + at, [pair for place in places for pair in ptx.load_matrices(place, 4)]
 
 
-def _greatest(pairs: list[Value]) -> Value:
-    """For each half of the words. As integers, NaN is above infinity."""
-    return reduce(maximum, ((pair & _MAGNITUDES).view(u16) for pair in pairs))
-
-
-def _over_quad(two: Value) -> Value:
-    for distance in (1, 2):
-        two = maximum(two, from_lane(two, lane() ^ distance))
-    return two
-
-
 def _greatest_of_my_block(pairs: list[Value]) -> Value:
-    blocks = [_greatest(pairs[i : i + 4]) for i in range(0, 16, 4)]
+    blocks = [maxima.of_pairs(pairs[i : i + 4]) for i in range(0, 16, 4)]
     halves = (vector(blocks[i : i + 2]) for i in (0, 2))
-    upper, lower = (_over_quad(maximum(x[::2], x[1::2])).view(u32) for x in halves)
+    upper, lower = (maxima.over_lanes(maximum(x[::2], x[1::2]), 1, 4).view(u32) for x in halves)
     two = where(lane() % 4 < 2, upper, lower)
     return where(lane() % 2 == 0, two << 16, two & 0xFFFF0000).view(f32)
 
@@ -139,7 +129,7 @@ def _encode_pair(pair: Value, scale_code: Value, element: NumberType) -> Value:
     inverse = ((254 - minimum(scale_code, 253)).view(u32) * (0x10001 << bf16.mantissa_bits)).view(
         bf16
     )
-    size = ((pair & (keeps & _MAGNITUDES)).view(bf16) * inverse).view(u16)
+    size = ((pair & (keeps & maxima.MAGNITUDES)).view(bf16) * inverse).view(u16)
     size = minimum(size, constant(element.max, bf16).view(u16))
     exponent = maximum(
         (size.view(u32) & 0x7F807F80).view(u16), constant(element.min_normal, bf16).view(u16)
@@ -151,11 +141,10 @@ def _encode_pair(pair: Value, scale_code: Value, element: NumberType) -> Value:
 
 def _as_words(placed: list[Value], layout: Layout) -> list[Value]:
     element, words = layout.format.element, []
-    lowest = bf16.mantissa_bits - element.mantissa_bits
     for pairs in (placed[:8], placed[8:]):
         moves: list[dict[int, Moves]] = [{} for _ in range(layout.words)]
         for slot in range(16):
-            for bit, place in enumerate([*range(lowest, lowest + element.magnitude_bits), 15]):
+            for bit, place in enumerate(field_places(element, bf16)):
                 word, new = divmod(layout.bit(slot, bit), 32)
                 moves[word].setdefault(slot // 2, {})[new] = 16 * (slot % 2) + place
         words += [

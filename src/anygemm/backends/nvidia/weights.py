@@ -192,12 +192,18 @@ def _placed(words: list[Value], layout: Layout, pair: int, type: Type) -> Value:
         #     0s  .  .  1s  0e  0e  0m  1e  1e  1m  .  .  .  .  .  .
         word = words[pair // 4]
         return (select_bits(0x0FC00FC0, word << 3, word) << 3 * (pair % 4) & 0x8E008E00).view(f16)
-    lowest, moves = type.mantissa_bits - element.mantissa_bits, dict[int, Moves]()
+    moves: dict[int, Moves] = {}
     for side in range(2):
-        for bit, place in enumerate([*range(lowest, lowest + element.magnitude_bits), 15]):
+        for bit, place in enumerate(field_places(element, type)):
             index, old = divmod(layout.bit(2 * pair + side, bit), 32)
             moves.setdefault(index, {})[16 * side + place] = old
     return reduce(or_, (gather_bits(words[i], some) for i, some in moves.items())).view(type)
+
+
+def field_places(element: NumberType, type: Type) -> list[int]:
+    """Where a 16-bit float has each bit of a code, from the lowest to the sign."""
+    lowest = type.mantissa_bits - element.mantissa_bits
+    return [*range(lowest, lowest + element.magnitude_bits), 15]
 
 
 def gather_bits(word: Value, moves: Moves) -> Value:
