@@ -12,6 +12,9 @@ from anygemm.formats import blocks
 EVERY_FORMAT = [*ag.FORMATS.values(), *CUSTOM_FORMATS]
 E8M0_RULES = ("floor", "even", "ceil", "rceil", "mse")
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+on_hopper = pytest.mark.parametrize(
+    "place", ["sim:sm_90", pytest.param("cuda:0", marks=pytest.mark.gpu)]
+)
 
 
 def quantize_on(device, x, format, **options):
@@ -64,7 +67,7 @@ def test_other_types_and_strides(name, dtype, device):
     assert_matches_definition(device, hard_matrix(dtype)[:, ::-1, ::2].mT, ag.FORMATS[name], None)
 
 
-@pytest.mark.parametrize("place", ["sim:sm_90", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@on_hopper
 @pytest.mark.parametrize(
     ("name", "rule"),
     [
@@ -90,6 +93,29 @@ def test_aligned_bfloat16_and_every_value_of_it(name, rule, place):
         a = np.ones((1, 2344), x.dtype)
         d = host(ag.gemm(a, tensor.mT, out_dtype="float64"))
         assert not reference.product(a, values.mT).misses(d).any()
+
+
+@on_hopper
+@pytest.mark.parametrize("length", [4104, 8200, 16424])
+def test_long_rows_of_bfloat16(length, place):
+    x = np.random.default_rng(0).standard_normal((3, length)).astype(ml_dtypes.bfloat16)
+    x[0, -1], x[1, length // 2] = 9, -11
+    assert_matches_definition(place, x, ag.FORMATS["fp8_row"], None)
+
+
+@on_hopper
+def test_nvfp4_at_ties_and_under_any_tensor_scale(place):
+    """Under a top of 21 * 2**n, ties are exact. Under others, they miss by a rounding."""
+    tops = [0, 2**-133, 3 * 2**-128, 21 * 2**-126, 2**-110, 0.7, 1, 5.25, 7, 21 * 2.0**90, 3.38e38]
+    random, x = np.random.default_rng(0), np.empty((len(tops), 2048, 16), np.uint16)
+    for matrix, top in zip(x, np.array(tops, ml_dtypes.bfloat16).view(np.uint16), strict=True):
+        # In steps of the last bit, of which a binade has 128.
+        greatest = top - random.integers(0, 20 * 128, (2048, 1))
+        matrix[:] = np.maximum(greatest - random.integers(0, 5 * 128, matrix.shape), 0)
+        matrix[0, 0] = top
+    x |= random.choice(np.uint16([0, 0x8000]), x.shape)
+    values = x.view(ml_dtypes.bfloat16).reshape(-1, 32, 1024)
+    assert_matches_definition(place, values, ag.FORMATS["nvfp4"], None)
 
 
 @pytest.mark.parametrize("rule", E8M0_RULES)

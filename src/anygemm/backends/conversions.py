@@ -62,27 +62,25 @@ class Conversion:
 
 
 def quantize(backend: Backend, x: Dense, y: Packed, rule: str | None) -> Plan:
-    job, format = Conversion(backend, x, y), y.layout.format
-    steps = [clear(backend, y.slot, _HEADER_WORDS)]
     if 0 in y.shape:
         return plan([clear(backend, y.slot, y.nbytes // 4)])
-    if special := backend.quantizer(job.job, rule, job.matrices, job.arguments):
-        return plan([*steps, special])
-
-    by_rows = quantizing.is_row_by_row(y.layout, rule)
-    of_blocks = math.prod(job.grid) * quantizing.words_per_block(format, rule)
-    words = int(format.tensor_scale) if by_rows else 1 + of_blocks
-    if words:
-        job.arguments |= {"workspace": Slot.WORKSPACE, "workspace_words": words}
-        steps.append(clear(backend, Slot.WORKSPACE, 2 * words * job.matrices))
-    if not by_rows:
+    job, format = Conversion(backend, x, y), y.layout.format
+    words = int(format.tensor_scale)
+    job.arguments |= {"workspace": Slot.WORKSPACE, "workspace_words": words}
+    steps = backend.quantizer(job.job, rule, job.matrices, job.arguments)
+    if not steps and quantizing.is_row_by_row(y.layout, rule):
+        steps += [job.step(job.tile_rows, quantizing.measure_rows, rule)] * format.tensor_scale
+        steps.append(job.step(job.tile_rows, quantizing.encode_rows, rule, True))
+    elif not steps:
+        words = 1 + math.prod(job.grid) * quantizing.words_per_block(format, rule)
+        job.arguments["workspace_words"] = words
         steps += _choose_scales(job, rule)
-    elif format.tensor_scale:
-        steps.append(job.step(job.tile_rows, quantizing.measure_rows, rule))
-    steps.append(
-        job.step(job.tile_rows, quantizing.encode_rows, rule if by_rows else None, by_rows)
-    )
-    return plan(steps, 8 * words * job.matrices)
+        steps.append(job.step(job.tile_rows, quantizing.encode_rows, None, False))
+
+    clears = [clear(backend, y.slot, _HEADER_WORDS)]
+    if words:
+        clears.append(clear(backend, Slot.WORKSPACE, 2 * words * job.matrices))
+    return plan(clears + steps, 8 * words * job.matrices)
 
 
 def _choose_scales(job: Conversion, rule: str | None) -> Iterator[Step]:

@@ -103,9 +103,12 @@ class Backend(ABC):
 
     def quantizer(
         self, job: Job, rule: str | None, matrices: int, arguments: Arguments
-    ) -> Step | None:
-        """One step that does all the work of `parts.quantize`, if there is one for this job."""
-        return None
+    ) -> list[Step]:
+        """Steps that do the work of `parts.quantize`, if there are faster ones for this job.
+
+        Their workspace has a word for each matrix that has a tensor scale, and starts as zeros.
+        """
+        return []
 
     @abstractmethod
     def launcher(self, step: Step) -> Launcher: ...

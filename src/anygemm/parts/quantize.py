@@ -63,12 +63,12 @@ def is_row_by_row(layout: Layout, rule: str | None) -> bool:
     return in_a_row and format.block_length >= 8 and rule != "mse"
 
 
-class _Workspace(NamedTuple):
+class Workspace(NamedTuple):
     start: Pointer
     stride: int
 
     @classmethod
-    def of(cls, matrix: Value, format: Format, rule: str | None) -> _Workspace:
+    def of(cls, matrix: Value, format: Format, rule: str | None) -> Workspace:
         start = pointer_argument("workspace", u64) + matrix * argument("workspace_words", i64)
         return cls(start, words_per_block(format, rule))
 
@@ -119,7 +119,7 @@ def measure_blocks(index: Value, job: Job, rule: str | None) -> None:
 
 def measure_matrices(index: Value, job: Job, rule: str | None) -> None:
     column, row, matrix = digits(index, argument("grid_columns", i32), argument("grid_rows", i32))
-    workspace = _Workspace.of(matrix, job.layout.format, rule)
+    workspace = Workspace.of(matrix, job.layout.format, rule)
     raise_to(workspace.start, _usable(workspace.block(row, column).load().view(f64)).view(u64))
 
 
@@ -143,7 +143,7 @@ def choose_scales(index: Value, job: Job, rule: str | None) -> None:
     padded = argument("padded_grid_columns", i32), argument("padded_grid_rows", i32)
     column, row, matrix = digits(index, *padded)
     target = PackedMatrix.declare("y", job.layout, shape(), batch_digits(matrix, job.batch_rank))
-    workspace, code = _Workspace.of(matrix, format, rule), Variable(0)
+    workspace, code = Workspace.of(matrix, format, rule), Variable(0)
     outer = workspace.tensor_scale(format)
     with when((row < argument("grid_rows", i32)) & (column < argument("grid_columns", i32))):
         block = workspace.block(row, column)
@@ -167,7 +167,7 @@ def measure_rows(index: Value, job: Job, rule: str | None) -> None:
     """One row of a tile, for the tensor scale."""
     row, format = _TileRow.load(index, job), job.layout.format
     greatest = fold(maximum, _usable(row.greatest(format.block_length)))
-    raise_to(_Workspace.of(row.matrix, format, rule).start, greatest.to(f64).view(u64))
+    raise_to(Workspace.of(row.matrix, format, rule).start, greatest.to(f64).view(u64))
 
 
 def encode_rows(index: Value, job: Job, rule: str | None, chooses_scales: bool) -> None:
@@ -176,7 +176,7 @@ def encode_rows(index: Value, job: Job, rule: str | None, chooses_scales: bool) 
     target, row, column = mine.target, mine.row, mine.column
     length, outer = math.gcd(format.block_length, layout.span), None
     if format.tensor_scale:
-        outer = _Workspace.of(mine.matrix, format, rule).tensor_scale(format)
+        outer = Workspace.of(mine.matrix, format, rule).tensor_scale(format)
         with when((row == 0) & (column == 0)):
             target.tensor_scale().store(outer.to(f32))
 
@@ -260,13 +260,13 @@ def quotients(x: Value, scale: Value, element: NumberType, short: Value | float 
     return (near + (remainder.view(i32) >> 32 - dropped).view(u32)).view(f32)
 
 
-def _load_granule(index: Value, job: Job, rule: str | None) -> tuple[Value, _Workspace, Pointer]:
+def _load_granule(index: Value, job: Job, rule: str | None) -> tuple[Value, Workspace, Pointer]:
     format, (rows, columns) = job.layout.format, shape()
     length = granule(format)
     piece, row, matrix = digits(index, ceil_div(columns, length), rows)
     source = DenseMatrix.declare("x", job.dense, shape(), batch_digits(matrix, job.batch_rank))
     x = widened(source.load(row, piece * length, length, COLUMNS), job)
-    workspace = _Workspace.of(matrix, format, rule)
+    workspace = Workspace.of(matrix, format, rule)
     block = workspace.block(row // format.block_rows, piece * length // format.block_length)
     return x, workspace, block
 

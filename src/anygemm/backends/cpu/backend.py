@@ -91,14 +91,14 @@ class CpuBackend(Backend):
 
     def quantizer(
         self, job: Job, rule: str | None, matrices: int, arguments: Arguments
-    ) -> Step | None:
+    ) -> list[Step]:
         if job.layout.format.tensor_scale or not is_row_by_row(job.layout, rule):
-            return None
+            return []
         panels = matrices * ceil_div(arguments["rows"], PANEL)
         pieces = panels * ceil_div(arguments["columns"], quantize.COLUMNS_PER_TASK)
         threads = min(self.threads, ceil_div(panels * PANEL * arguments["columns"], 1 << 16))
         recipe = Recipe(quantize.quantize, (self.cpu, job, rule))
-        return Step(recipe, pieces, arguments | {"threads": threads})
+        return [Step(recipe, pieces, arguments | {"threads": threads})]
 
     def launcher(self, step: Step) -> Launcher:
         function, signature = _compiled(step.recipe)

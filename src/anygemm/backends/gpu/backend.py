@@ -66,7 +66,7 @@ class GpuBackend(Backend):
 
     def quantizer(
         self, job: Job, rule: str | None, matrices: int, arguments: Arguments
-    ) -> Step | None:
+    ) -> list[Step]:
         return self.gpu.quantizer(job, rule, matrices, arguments)
 
     def launcher(self, step: Step) -> Launcher:

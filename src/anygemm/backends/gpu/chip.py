@@ -54,9 +54,9 @@ class Gpu(ABC):
 
     def quantizer(
         self, job: Job, rule: str | None, matrices: int, arguments: Arguments
-    ) -> Step | None:
+    ) -> list[Step]:
         """See `Backend.quantizer`."""
-        return None
+        return []
 
     def begin(self) -> None:  # noqa: B027
         """What a kernel must do before it touches global memory."""

@@ -9,7 +9,7 @@ from anygemm.backends.gpu.backend import GpuBackend
 from anygemm.backends.gpu.chip import Gpu
 from anygemm.backends.gpu.shared_tile import SharedTile
 from anygemm.backends.nvidia import instructions as ptx
-from anygemm.backends.nvidia import plans, quantize_fp8, quantize_mx
+from anygemm.backends.nvidia import plans, quantize_fp8, quantize_mx, quantize_nvfp4
 from anygemm.backends.nvidia.layout import FragmentLayout
 from anygemm.backends.plan import Plan, Step
 from anygemm.formats import Format, dtypes
@@ -68,16 +68,18 @@ class Nvidia(Gpu):
 
     def quantizer(
         self, job: Job, rule: str | None, matrices: int, arguments: Arguments
-    ) -> Step | None:
+    ) -> list[Step]:
         plain = DenseKind(dtypes.bfloat16, COLUMNS, contiguous=True, aligned=True)
         if "sm_90" not in self.target.features or job.dense != plain or rule == "mse":
-            return None
+            return []
         format, panels = job.layout.format, matrices * ceil_div(arguments["rows"], PANEL)
         if quantize_mx.takes(format):
-            return quantize_mx.step(self, job, rule, panels, arguments)
+            return [quantize_mx.step(self, job, rule, panels, arguments)]
         if quantize_fp8.takes(format):
-            return quantize_fp8.step(self, job, panels, arguments)
-        return None
+            return [quantize_fp8.step(self, job, panels, arguments)]
+        if format == quantize_nvfp4.NVFP4:
+            return quantize_nvfp4.steps(self, job, panels, arguments)
+        return []
 
     def begin(self) -> None:
         ptx.let_next_kernel_start()

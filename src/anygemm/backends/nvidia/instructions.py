@@ -104,11 +104,19 @@ def permute_bytes(low: Value, high: Value, picks: Sequence[int]) -> Value:
     )
 
 
-def select_bits(mask: int, ones: Value, zeros: Value) -> Value:
+def select_bits(mask: Index, ones: Value, zeros: Value) -> Value:
     """From `ones` where the mask is set, else from `zeros`. LLVM would make two steps of it."""
     text = "lop3.b32 %0, %2, %3, %1, 0xE4;"
     select = Instruction("select_bits", (u32,), (u32,) * 3, Assembly(text), "sm_80", pure=True)
     return select(mask, ones, zeros)
+
+
+def exceeds(pair: Value, limits: Value) -> Value:
+    """A mask of the halves whose bfloat16 is the greater. LLVM would compare them one by one."""
+    text = "set.gt.u32.bf16x2 %0, %1, %2;"
+    return Instruction("set.gt", (u32,), (u32, u32), Assembly(text), "sm_90", pure=True)(
+        pair, limits
+    )
 
 
 def to_e4m3(low: Value, high: Value) -> Value:

@@ -13,8 +13,8 @@ from operator import or_
 from anygemm.backends.gpu.chip import Gpu
 from anygemm.backends.gpu.shared_tile import SharedTile
 from anygemm.backends.nvidia import instructions as ptx
-from anygemm.backends.nvidia import maxima
 from anygemm.backends.nvidia.layout import SPAN
+from anygemm.backends.nvidia.pairs import MAGNITUDES, SIGNS, greatest_halves, greatest_over_lanes
 from anygemm.backends.nvidia.weights import Moves, field_places, gather_bits
 from anygemm.backends.plan import Recipe, Step
 from anygemm.formats import FixedPointType, Format, NumberType, e8m0
@@ -53,7 +53,6 @@ from anygemm.parts.strands import Job, digits, header_words, raise_header, shape
 CHUNK = 4 * SPAN
 """Columns that a warp takes at a time."""
 WARPS = 4
-_SIGNS = 0x80008000
 
 
 def takes(format: Format) -> bool:
@@ -113,9 +112,9 @@ def _tiles(
 
 
 def _greatest_of_my_block(pairs: list[Value]) -> Value:
-    blocks = [maxima.of_pairs(pairs[i : i + 4]) for i in range(0, 16, 4)]
+    blocks = [greatest_halves(pairs[i : i + 4]) for i in range(0, 16, 4)]
     halves = (vector(blocks[i : i + 2]) for i in (0, 2))
-    upper, lower = (maxima.over_lanes(maximum(x[::2], x[1::2]), 1, 4).view(u32) for x in halves)
+    upper, lower = (greatest_over_lanes(maximum(x[::2], x[1::2]), 1, 4).view(u32) for x in halves)
     two = where(lane() % 4 < 2, upper, lower)
     return where(lane() % 2 == 0, two << 16, two & 0xFFFF0000).view(f32)
 
@@ -129,14 +128,14 @@ def _encode_pair(pair: Value, scale_code: Value, element: NumberType) -> Value:
     inverse = ((254 - minimum(scale_code, 253)).view(u32) * (0x10001 << bf16.mantissa_bits)).view(
         bf16
     )
-    size = ((pair & (keeps & maxima.MAGNITUDES)).view(bf16) * inverse).view(u16)
+    size = ((pair & (keeps & MAGNITUDES)).view(bf16) * inverse).view(u16)
     size = minimum(size, constant(element.max, bf16).view(u16))
     exponent = maximum(
         (size.view(u32) & 0x7F807F80).view(u16), constant(element.min_normal, bf16).view(u16)
     )
     shifter = (exponent.view(u32) + (dropped * 0x10001 << bf16.mantissa_bits)).view(bf16)
     rounded = size.view(bf16) + shifter - shifter
-    return (rounded * 2.0 ** (element.bias - bf16.bias)).view(u32) | pair & (keeps & _SIGNS)
+    return (rounded * 2.0 ** (element.bias - bf16.bias)).view(u32) | pair & (keeps & SIGNS)
 
 
 def _as_words(placed: list[Value], layout: Layout) -> list[Value]:

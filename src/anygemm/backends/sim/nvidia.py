@@ -12,7 +12,7 @@ from anygemm.backends.sim.machine import Model, Waiting, Wave, accumulate, matri
 from anygemm.backends.sim.memory import IN_FLIGHT, Array, Fault, Places
 from anygemm.backends.sim.values import as_bytes, joined
 from anygemm.formats import e4m3
-from anygemm.lang import u8
+from anygemm.lang import bf16, u8
 from anygemm.lang.trace import Op
 
 _MAX_BARRIERS = 128
@@ -67,6 +67,11 @@ def _stmatrix(wave: Wave, op: Op, address: Array, words: Array) -> None:
 def _movmatrix(wave: Wave, op: Op, pair: Array) -> Array:
     wave.whole_blocks()
     return wave.spread(pair).reshape(-1, 8, 8).mT.reshape(*wave.shape, 2)
+
+
+def _exceeds(wave: Wave, op: Op, pair: Array, limits: Array) -> Array:
+    left, right = (as_bytes(x).view(bf16.dtype) for x in (pair, limits))
+    return np.asarray((left > right) * np.uint16(0xFFFF)).view(np.uint32)
 
 
 def _to_e4m3(wave: Wave, op: Op, low: Array, high: Array) -> Array:
@@ -260,6 +265,7 @@ MODELS: dict[str, Model] = {
     "movmatrix": _movmatrix,
     "prmt": _prmt,
     "select_bits": lambda wave, op, mask, ones, zeros: ones & mask | zeros & ~mask,
+    "set.gt": _exceeds,
     "cvt.e4m3x2": _to_e4m3,
     "cp.async": _copy_async,
     "cp.async.commit_group": _commit("cp.async"),
