@@ -23,6 +23,7 @@ from anygemm.lang import (
     Value,
     as_value,
     bf16,
+    constant,
     f16,
     f32,
     i16,
@@ -180,24 +181,41 @@ class WeightTile:
             )
         words = self._scale_bytes.view(u32)
         places = range(half * count, (half + 1) * count)
-        pairs = (_scale_pair(words[i // 4] >> 8 * (i % 2), scale, type, exponent) for i in places)
+        pairs = (_scale_pair(words[i // 4], i % 2, scale, type, exponent) for i in places)
         return [pair[i % 4 // 2] for i, pair in zip(places, pairs, strict=True)]
 
 
 def _placed(words: list[Value], layout: Layout, pair: int, type: Type) -> Value:
     """Two codes of a strand, with their fields where `type` has its own."""
     element = layout.format.element
-    if type == f16 and (element.bits, element.mantissa_bits) == (4, 1) and pair % 4 < 2:
-        # These two pairs suit bfloat16. One step moves both magnitudes three bits up, to suit this:
-        #     0s  .  .  1s  0e  0e  0m  1e  1e  1m  .  .  .  .  .  .
+    if (element.bits, element.mantissa_bits) == (4, 1):
         word = words[pair // 4]
-        return (select_bits(0x0FC00FC0, word << 3, word) << 3 * (pair % 4) & 0x8E008E00).view(f16)
+        if pair % 4 == 3:
+            return _placed_last(word, type)
+        if type == f16 and pair % 4 < 2:
+            # These two suit bfloat16. One step moves both magnitudes three bits up, to suit this:
+            #     0s  .  .  1s  0e  0e  0m  1e  1e  1m  .  .  .  .  .  .
+            both = select_bits(0x0FC00FC0, word << 3, word)
+            return (both << 3 * (pair % 4) & 0x8E008E00).view(f16)
     moves: dict[int, Moves] = {}
     for side in range(2):
         for bit, place in enumerate(field_places(element, type)):
             index, old = divmod(layout.bit(2 * pair + side, bit), 32)
             moves.setdefault(index, {})[16 * side + place] = old
     return reduce(or_, (gather_bits(words[i], some) for i, some in moves.items())).view(type)
+
+
+def _placed_last(word: Value, type: Type) -> Value:
+    """Pair 3 of E2M1. For float16, and three bits lower for bfloat16:
+
+    shifted down       .  .  .  .  e  e  .  m  s
+    plus a copy        s  .  .  .  e  e  .  m  s
+    plus 1, at m       s  .  .  .  e  e  m  ?  s
+    """
+    at = type.mantissa_bits - 2
+    fields = word >> 11 - at & 0b11011 * 0x10001 << at - 1
+    spread = fields * (1 + (1 << 16 - at)) + (0x10001 << at)
+    return (spread & (0x8000 | 0b111 << at + 1) * 0x10001).view(type)
 
 
 def field_places(element: NumberType, type: Type) -> list[int]:
@@ -222,13 +240,16 @@ def gather_bits(word: Value, moves: Moves) -> Value:
     return reduce(or_, fields)
 
 
-def _scale_pair(word: Value, scale: NumberType, type: Type, exponent: Index) -> Value:
-    """Bytes 0 and 2 of a word, each times 2**exponent."""
-    codes, exponent = word & scale.magnitude_mask * 0x10001, exponent + type.bias - scale.bias
+def _scale_pair(word: Value, first: int, scale: NumberType, type: Type, exponent: Index) -> Value:
+    """Bytes `first` and `first + 2` of a word, each times 2**exponent."""
+    exponent += type.bias - scale.bias
     if scale == e8m0:
+        codes = permute_bytes(word, constant(0, u32), (first, 4, first + 2, 4))
         if type == f16:  # the scale of a block of zeros may lie below its range
             codes = maximum(codes.view(i16), (-as_value(exponent)).to(i16)).view(u32)
-        return ((codes + as_value(exponent).view(u32) * 0x10001) << type.mantissa_bits).view(type)
+        step = 1 << type.mantissa_bits
+        return (codes * step + as_value(exponent).view(u32) * (0x10001 * step)).view(type)
+    codes = word >> 8 * first & scale.magnitude_mask * 0x10001
     assert isinstance(exponent, int)
     pair = (codes << (type.mantissa_bits - scale.mantissa_bits)).view(type)
     if exponent > type.bias:
