@@ -14,24 +14,21 @@ from functools import partial
 from anygemm.backends.gpu import scaling
 from anygemm.backends.gpu.chip import Gpu
 from anygemm.backends.gpu.tiled import ordinary_scales
-from anygemm.backends.nvidia import hopper
+from anygemm.backends.nvidia import hopper, staging
 from anygemm.backends.nvidia.boxes import Boxes, CoreBoxes, PackedBoxes
-from anygemm.backends.nvidia.layout import SPAN, FragmentLayout
+from anygemm.backends.nvidia.layout import SPAN
 from anygemm.backends.nvidia.pipeline import Pipeline, Shape, Work
-from anygemm.backends.nvidia.weights import WeightTile, stored_fragments
+from anygemm.backends.nvidia.weights import stored_fragments
 from anygemm.backends.plan import Recipe
-from anygemm.formats import FORMATS, Format, e4m3, e8m0
+from anygemm.formats import Format, e4m3, e8m0
 from anygemm.lang import (
     COLUMNS,
     ROWS,
     Kernel,
     Value,
     Variable,
-    argument,
-    ceil_div,
     f32,
     fma,
-    i32,
     lane,
     loop,
     only_if,
@@ -41,20 +38,15 @@ from anygemm.lang import (
     when,
     where,
 )
-from anygemm.layout import PANEL
 from anygemm.operand import Kind, PackedKind
 from anygemm.parts.decoding import Decoding, is_ordinary
-from anygemm.parts.dense import batch_digits
-from anygemm.parts.factors import PackedFactor, declare_factor
-from anygemm.parts.packed import PackedMatrix, exponents
+from anygemm.parts.factors import PackedFactor
+from anygemm.parts.packed import exponents
 from anygemm.parts.product import Decodings, Product
-from anygemm.parts.strands import digits
 from anygemm.problem import ProblemKind
 
 DEPTH = 128
 TILES = DEPTH // SPAN
-STAGED = FragmentLayout(FORMATS["fp8"])
-"""Of activations that are not FP8 already."""
 TOLERANCE = 2.0**-6
 """Of |A| @ |B|. Each of 128 terms, and each of 4 sums, may lose 2**-13 of the largest."""
 
@@ -73,7 +65,7 @@ def decoding(format: Format) -> Decoding | None:
 
 def boxes(shape: Shape, b: Kind) -> tuple[Boxes, Boxes]:
     assert isinstance(b, PackedKind)
-    x = CoreBoxes("x", PackedKind(STAGED, False), shape.rows, TILES)
+    x = CoreBoxes("x", PackedKind(staging.E4M3, False), shape.rows, TILES)
     return x, PackedBoxes("b", b, shape.columns, TILES)
 
 
@@ -194,19 +186,6 @@ class _Sums:
     def add(self, half: int, scales: Value | float) -> None:
         total = self.totals[half]
         total.value = hopper.pinned(fma(hopper.pinned(self._short.value), scales, total.value))
-
-
-def stage_activations(index: Value, kind: PackedKind, how: Decoding, batch_rank: int) -> None:
-    """A warp turns one tile of "a" into E4M3, in "x"."""
-    shape = argument("m", i32), argument("k", i32)
-    _, tile, panel, matrix = digits(index, 32, ceil_div(shape[1], SPAN), ceil_div(shape[0], PANEL))
-    batch, row, column = batch_digits(matrix, batch_rank), panel * PANEL, tile * SPAN
-    source = declare_factor("a", kind, shape, batch, decoding=how, shift=how.shift(exponents("a")))
-    assert isinstance(source, PackedFactor)
-    words = WeightTile.from_global(source, row, column).e4m3_words()
-    target = PackedMatrix.declare("x", STAGED, shape, batch).tile(row, column)
-    for i, word in enumerate(words):
-        target[32 * i + lane()] = word
 
 
 def if_ordinary_is(gpu: Gpu, recipe: Recipe, decodings: Decodings, wanted: bool) -> Kernel:

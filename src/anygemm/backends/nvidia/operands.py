@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from anygemm.backends import conversions
 from anygemm.backends.gpu.backend import GpuBackend
-from anygemm.backends.nvidia import boxes, weights
+from anygemm.backends.nvidia import boxes, staging, weights
 from anygemm.backends.plan import Plan, Step
 from anygemm.backends.split import MAX_WORKSPACE
 from anygemm.formats import MAX_EXTENT, dtypes
@@ -47,7 +47,9 @@ class Operands:
         a = a.without_repeats
         padded = Dense.in_workspace((*a.shape[:-1], round_up(problem.k, 16)), type.dtype)
         x = replace(padded, shape=a.shape)
-        if isinstance(a, Packed):
+        if isinstance(a, Packed) and not a.transposed:
+            step = staging.step(backend.gpu, a, x, weights.decoding(a.kind, type))
+        elif isinstance(a, Packed):
             decoding = plain_decoding(a.kind, type)
             folds = bool(decoding and decoding.folds)
             step = conversions.dequantize(backend, a, x, block_scales=folds, tensor_scale=False)
@@ -61,9 +63,11 @@ class Operands:
         return self.x.kind._replace(aligned=True)
 
     def decodings(self, may_fold: bool = True) -> Decodings:
-        b = self.problem.b.kind
+        a, b = self.problem.a.kind, self.problem.b.kind
         of_weights = weights.decoding(b, self.type, may_fold) if isinstance(b, PackedKind) else None
-        return plain_decoding(self.problem.a.kind, self.type), of_weights
+        if isinstance(a, PackedKind) and not a.transposed:
+            return weights.decoding(a, self.type), of_weights
+        return plain_decoding(a, self.type), of_weights
 
     def plan(self, name: str, summary: str, step: Step) -> Plan:
         note = f"; activations first copied to {self.type}" if self.staging else ""

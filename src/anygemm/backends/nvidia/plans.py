@@ -9,7 +9,7 @@ from functools import partial
 
 from anygemm.backends import split
 from anygemm.backends.gpu.backend import GpuBackend
-from anygemm.backends.nvidia import boxes, few_rows, fp8, many_rows, shapes
+from anygemm.backends.nvidia import boxes, few_rows, fp8, many_rows, shapes, staging
 from anygemm.backends.nvidia.layout import SPAN
 from anygemm.backends.nvidia.operands import Operands, staged_rows
 from anygemm.backends.nvidia.pipeline import Shape
@@ -199,13 +199,9 @@ def fp8_plan(
 
     steps, workspace = [], 0
     if decodings[0].folds:
-        x = Packed.new(fp8.STAGED, x.shape, Slot.WORKSPACE)
-        lanes = math.prod(x.batch) * math.prod(fp8.STAGED.padded(*x.shape[-2:])) // 32
-        settings = problem.a.kind, decodings[0], len(problem.batch)
-        staging = backend.each(
-            lanes, fp8.stage_activations, settings, problem.arguments() | x.arguments("x")
-        )
-        steps, workspace = [guarded(staging, wanted=True)], x.nbytes
+        source, x = x, Packed.new(staging.E4M3, x.shape, Slot.WORKSPACE)
+        steps.append(guarded(staging.step(gpu, source, x, decodings[0]), wanted=True))
+        workspace = x.nbytes
     x_boxes, b_boxes = fp8.boxes(shape, problem.b.kind)
     recipe = Recipe(fp8.fp8, (gpu, problem.kind, decodings, shape))
     steps.append(
