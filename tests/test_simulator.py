@@ -206,6 +206,27 @@ def test_tall_tiles_that_only_large_products_choose(plant, place, rows, d, layou
     assert [fault for plan in plans for fault in trial.run(plan)] == []
 
 
+@pytest.mark.parametrize("place", ["sim:sm_90", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("a", "b", "m", "panels"),
+    [
+        ("bfloat16", "mxfp4", 1, 9),
+        ("float16", "mxfp4", 7, 14),
+        ("bfloat16", "mxfp8", 16, 16),
+        ("mxfp6", "nvfp4", 13, 28),
+        ("float16", "mxfp6", 2, 37),
+    ],
+)
+def test_wide_blocks_that_only_large_weights_choose(plant, place, a, b, m, panels):
+    backend = open_device(place)[0]
+    plant(backend, "gpu", replace(backend.gpu, cores=1))
+    case = Case(a, b, ((m, 16 * panels - 3, 2500),))
+    trial = Trial(case, case.sizes[0], True, (), place, np.random.default_rng(0))
+    plan = trial.solutions()[0]
+    assert plan.name == "few_rows"
+    assert list(trial.run(plan)) == []
+
+
 @pytest.mark.parametrize("b", ["fp8_row", "fp8_group", "mxfp4"])
 def test_an_fp8_block_takes_tile_after_tile(plant, b):
     backend = open_device("sim:sm_90")[0]

@@ -60,6 +60,8 @@ class Shape(NamedTuple):
     """Each holds one tile of every panel."""
     prefetch: int = 0
     """Tiles of each panel that go to L2 while the kernel before this one drains."""
+    per_core: int = 0
+    """If not 0, the most blocks on an SM. Blocks that start early would else pile up on a few."""
 
     def stage_bytes(self, layout: Layout) -> tuple[int, int, int]:
         """Codes, scales and activations."""
@@ -81,8 +83,11 @@ def few_rows(
 ) -> Kernel:
     assert decodings[1] is not None
     type, columns = decodings[1].type, shape.panels * PANEL
-    threads = 32 * shape.warps
-    with Kernel("few_rows", gpu.target, threads, blocks_per_core=max(512 // threads, 1)) as kernel:
+    per_core = shape.per_core or 16 // shape.warps
+    with Kernel("few_rows", gpu.target, 32 * shape.warps, per_core) as kernel:
+        if shape.per_core:
+            with shared_scope():  # only to leave no room for one more block
+                shared(u8, gpu.shared_limit // (per_core + 1) + 1)
         ptx.let_next_kernel_start()
         if shape.prefetch and kind.alpha is None:
             _prefetch(Product(kind, CAREFUL).tile(block(), shape.rows, columns), shape)

@@ -55,7 +55,7 @@ def _plans(backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
         if is_hopper and _can_copy_weights(problem)
         else None
     )
-    prefers_few = few is not None and (many is None or shapes.streaming_wins(few))
+    prefers_few = few is not None and (many is None or shapes.streaming_wins(problem))
     if few and prefers_few:
         yield few_rows_plan(few, shapes.for_few_rows(few))
     if many:

@@ -41,46 +41,36 @@ _RESERVED = 1024
 """Bytes of shared memory that each block costs beyond its own."""
 
 
-def streaming_wins(operands: Operands) -> bool:
-    """`wgmma` shares the activations among more weights, once that still fills the chip."""
-    problem = operands.problem
-    if problem.sizes:
-        return _tallest(problem) <= 16
-    is_bound_by_memory = isinstance(problem.b, Packed) and problem.b.layout.format.element.bits == 8
-    return (
-        problem.m <= 8
-        or is_bound_by_memory
-        or count_tiles(problem, 16, 128) < operands.backend.gpu.cores
-    )
+def streaming_wins(problem: Problem) -> bool:
+    return _tallest(problem) <= 16
 
 
 def for_few_rows(operands: Operands) -> few_rows.Shape:
-    """As many panels to a block as give each SM one block, or an equal number of them."""
+    """As many panels to a block as give each SM one block, two or four.
+
+    Warps and stages follow about 900 timings on an H200.
+    """
     problem, gpu = operands.problem, operands.backend.gpu
     assert isinstance(problem.b, Packed)
     layout, together = problem.b.layout, _tallest(problem)
     rows = 16 if together > 8 else 8 if together > 2 or problem.sizes else 2
     if isinstance(problem.a, Packed) and problem.m > rows:
         rows = 16
-    total, most = count_tiles(problem, rows, PANEL), 8 if rows < 16 else 4
-    if not weights.streamed_scale_bytes(layout):
+    total, most = count_tiles(problem, rows, PANEL), 9 if rows < 16 else 8
+    if looks_up := not weights.streamed_scale_bytes(layout):
         most = 2 if len(layout.scale_groups) <= 2 else 1  # look-ups take registers
-    rounds = ceil_div(total, most * gpu.cores)
-    panels = ceil_div(total, rounds * gpu.cores) if rounds <= 2 else min(most, 4)
+    if rounds := next((n for n in (1, 2, 4) if total <= n * most * gpu.cores), 0):
+        panels, per_core = ceil_div(total, rounds * gpu.cores), min(rounds, 2)
+        bits = layout.format.element.bits
+        is_light = panels * bits <= 8 if per_core == 1 else bits == 4 and rows < 16
+        most_warps = (16 if is_light or looks_up else 12) // per_core
+    else:
+        panels, per_core, most_warps = min(most, 4), 0, 4
+
     prefetch = 0 if problem.sizes else min(PREFETCHED_BYTES // (total * layout.tile_bytes), 32)
-    # A lone block takes its whole SM, or the next kernel's would come to lie two on some.
-    room = gpu.shared_limit if rounds == 1 else gpu.shared_limit // 2 - _RESERVED
-    most_warps = (
-        4
-        if rounds > 2
-        else 6
-        if rounds > 1
-        else 16
-        if panels * layout.format.element.bits <= 8
-        else 12
-    )
-    sizes = product((most_warps, min(most_warps, 8), 4), (3, 2))
-    shapes = [few_rows.Shape(rows, panels, warps, stages, prefetch) for warps, stages in sizes]
+    room = gpu.shared_limit if per_core == 1 else gpu.shared_limit // 2 - _RESERVED
+    sizes = product((most_warps, min(most_warps, 8), 4), (3, 2) if panels <= 4 else (2,))
+    shapes = [few_rows.Shape(rows, panels, *size, prefetch, per_core) for size in sizes]
     return next((shape for shape in shapes if shape.shared_bytes(layout) <= room), shapes[-1])
 
 
