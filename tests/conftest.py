@@ -25,6 +25,11 @@ def device(request):
     return GPUS[0] if request.param == "gpu" else "cpu"
 
 
+@pytest.fixture(params=["sim:sm_90", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def hopper(request):
+    return request.param
+
+
 @pytest.fixture(scope="session")
 def samples(tmp_path_factory):
     """One layer from each producer of checkpoints, with the values that its own code gives."""

@@ -12,9 +12,6 @@ from anygemm.formats import blocks
 EVERY_FORMAT = [*ag.FORMATS.values(), *CUSTOM_FORMATS]
 E8M0_RULES = ("floor", "even", "ceil", "rceil", "mse")
 FLOAT32_MAX = float(np.finfo(np.float32).max)
-on_hopper = pytest.mark.parametrize(
-    "place", ["sim:sm_90", pytest.param("cuda:0", marks=pytest.mark.gpu)]
-)
 
 
 def quantize_on(device, x, format, **options):
@@ -67,7 +64,6 @@ def test_other_types_and_strides(name, dtype, device):
     assert_matches_definition(device, hard_matrix(dtype)[:, ::-1, ::2].mT, ag.FORMATS[name], None)
 
 
-@on_hopper
 @pytest.mark.parametrize(
     ("name", "rule"),
     [
@@ -82,29 +78,27 @@ def test_other_types_and_strides(name, dtype, device):
         ("nvfp4", None),
     ],
 )
-def test_aligned_bfloat16_and_every_value_of_it(name, rule, place):
+def test_aligned_bfloat16_and_every_value_of_it(name, rule, hopper):
     x = hard_matrix(ml_dtypes.bfloat16, (2, 37, 2344))
     every = np.arange(1 << 16, dtype=np.uint16).view(x.dtype)
     x[0, 9:] = np.resize(every, (28, 2344))
     x[1, 11:] = np.resize(np.resize(every[0x3800:0x4400], (32, 99)).T, (26, 2344))
     for part in (x, x[1:, 11:]):
-        tensor, values = assert_matches_definition(place, part, ag.FORMATS[name], rule)
+        tensor, values = assert_matches_definition(hopper, part, ag.FORMATS[name], rule)
         # The range of scales that it noted must send each product the right way.
         a = np.ones((1, 2344), x.dtype)
         d = host(ag.gemm(a, tensor.mT, out_dtype="float64"))
         assert not reference.product(a, values.mT).misses(d).any()
 
 
-@on_hopper
 @pytest.mark.parametrize("length", [4104, 8200, 16424])
-def test_long_rows_of_bfloat16(length, place):
+def test_long_rows_of_bfloat16(length, hopper):
     x = np.random.default_rng(0).standard_normal((3, length)).astype(ml_dtypes.bfloat16)
     x[0, -1], x[1, length // 2] = 9, -11
-    assert_matches_definition(place, x, ag.FORMATS["fp8_row"], None)
+    assert_matches_definition(hopper, x, ag.FORMATS["fp8_row"], None)
 
 
-@on_hopper
-def test_nvfp4_at_ties_and_under_any_tensor_scale(place):
+def test_nvfp4_at_ties_and_under_any_tensor_scale(hopper):
     """Under a top of 21 * 2**n, ties are exact. Under others, they miss by a rounding."""
     tops = [0, 2**-133, 3 * 2**-128, 21 * 2**-126, 2**-110, 0.7, 1, 5.25, 7, 21 * 2.0**90, 3.38e38]
     random, x = np.random.default_rng(0), np.empty((len(tops), 2048, 16), np.uint16)
@@ -115,7 +109,7 @@ def test_nvfp4_at_ties_and_under_any_tensor_scale(place):
         matrix[0, 0] = top
     x |= random.choice(np.uint16([0, 0x8000]), x.shape)
     values = x.view(ml_dtypes.bfloat16).reshape(-1, 32, 1024)
-    assert_matches_definition(place, values, ag.FORMATS["nvfp4"], None)
+    assert_matches_definition(hopper, values, ag.FORMATS["nvfp4"], None)
 
 
 @pytest.mark.parametrize("rule", E8M0_RULES)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from anygemm import api, kernels
+from anygemm import QuantizedTensor, api, kernels, quantize
 from anygemm.backends import amd
 from anygemm.backends.amd import scaled, weights
 from anygemm.backends.gpu import tiled
@@ -194,19 +194,17 @@ def test_kernels_share_a_module_only_if_they_launch_alike():
     assert [traced(f"sim:{x}").target.name for x in ("gfx90a", "gfx942")] == ["gfx90a", "gfx942"]
 
 
-@pytest.mark.parametrize("place", ["sim:sm_90", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("rows", [160, 192, 256])
 @pytest.mark.parametrize(("d", "layouts"), [("bfloat16", "rcbr"), ("float32", "rcrr")])
-def test_tall_tiles_that_only_large_products_choose(plant, place, rows, d, layouts):
+def test_tall_tiles_that_only_large_products_choose(plant, hopper, rows, d, layouts):
     plant(shapes, "_TILES", ((rows, 1, 2),))
     case = Case("bfloat16", "mxfp4", ((340, 136, 520),), d, d, layouts)
-    trial = Trial(case, case.sizes[0], True, (), place, np.random.default_rng(0))
+    trial = Trial(case, case.sizes[0], True, (), hopper, np.random.default_rng(0))
     plans = [plan for plan in trial.solutions() if plan.name.startswith(f"many_rows {rows}x")]
     assert len(plans) == 2  # whole, and split over a cluster
     assert [fault for plan in plans for fault in trial.run(plan)] == []
 
 
-@pytest.mark.parametrize("place", ["sim:sm_90", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("a", "b", "m", "panels"),
     [
@@ -217,11 +215,11 @@ def test_tall_tiles_that_only_large_products_choose(plant, place, rows, d, layou
         ("float16", "mxfp6", 2, 37),
     ],
 )
-def test_wide_blocks_that_only_large_weights_choose(plant, place, a, b, m, panels):
-    backend = open_device(place)[0]
+def test_wide_blocks_that_only_large_weights_choose(plant, hopper, a, b, m, panels):
+    backend = open_device(hopper)[0]
     plant(backend, "gpu", replace(backend.gpu, cores=1))
     case = Case(a, b, ((m, 16 * panels - 3, 2500),))
-    trial = Trial(case, case.sizes[0], True, (), place, np.random.default_rng(0))
+    trial = Trial(case, case.sizes[0], True, (), hopper, np.random.default_rng(0))
     plan = trial.solutions()[0]
     assert plan.name == "few_rows"
     assert list(trial.run(plan)) == []
@@ -235,6 +233,22 @@ def test_an_fp8_block_takes_tile_after_tile(plant, b):
     trial = Trial(case, case.sizes[0], True, (), "sim:sm_90", np.random.default_rng(0))
     (plan,) = (plan for plan in trial.solutions() if plan.name == "fp8")
     assert list(trial.run(plan)) == []
+
+
+@pytest.mark.parametrize("element", ["e2m1", "e2m3", "e3m2", NumberType("low", 2, 1, 19, 7)])
+def test_every_code_folds_into_e4m3_or_falls_back(hopper, element):
+    format, random = Format(element, "e8m0", 32), np.random.default_rng(0)
+    codes = random.integers(0, 1 << format.element.bits, (64, 128))
+    eye = quantize(np.eye(128, dtype=np.float32), "mxfp4").to(hopper)
+    for top, spread in ((97, 3), (127, 9), (130, 11), (137, 14), (130, 15), (137, 32), (154, 0)):
+        scales = top - np.resize(np.arange(spread + 1), (64, 4))
+        w = QuantizedTensor.from_codes(codes, scales, format)
+        operands, options = (eye, w.to(hopper).T), {"out_dtype": "bfloat16"}
+        plans = api.solutions(*operands, **options)
+        plan = next((plan for plan in plans if plan.name == "fp8"), plans[0])
+        assert plan.name == "fp8" or format.element.name == "low"
+        d = api.gemm(*operands, solution=plan, **options)
+        np.testing.assert_array_equal(d.astype(np.float32), w.dequantize().T)
 
 
 @pytest.mark.parametrize("a", ["float16", "bfloat16"])

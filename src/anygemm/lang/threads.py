@@ -37,7 +37,7 @@ def barrier() -> None:
 
 
 def from_lane(x: Value, source: Index) -> Value:
-    """Another lane's 32-bit value. All lanes of the wave must take part."""
+    """Another lane's 32-bit value. `source` wraps around. All lanes must take part."""
     if not current().target.is_gpu:
         return x
     return emit("from_lane", i32, x.view(i32), as_value(source)).view(x.type)

@@ -39,7 +39,7 @@ from anygemm.lang import (
     where,
 )
 from anygemm.operand import Kind, PackedKind
-from anygemm.parts.decoding import Decoding, is_ordinary
+from anygemm.parts.decoding import HIGHEST, Decoding, is_ordinary
 from anygemm.parts.factors import PackedFactor
 from anygemm.parts.packed import exponents
 from anygemm.parts.product import Decodings, Product
@@ -59,6 +59,8 @@ def decoding(format: Format) -> Decoding | None:
     if not fits or format.scale != e8m0 or format.block != (1, 32):
         return None
     top = math.floor(math.log2(e4m3.max / format.element.max))
+    if top >= HIGHEST:  # such scales would not be shifted at all
+        return None
     # Above `highest`, the factor for a block of zeros would have no exponent left.
     return Decoding(format, u8, True, top, int(math.log2(e4m3.min_positive)), highest=top + 4)
 
@@ -140,10 +142,11 @@ def _decode_weights(pipeline: Pipeline, work: Work, sums: _Sums) -> None:
 
     def take_stage(k: Value, now: list[Variable], later: list[Variable]) -> None:
         stage, weights = pipeline.stage.value, vector([fragments.value for fragments in now])
-        following = _next_stage(pipeline, k + DEPTH < work.k_stop)
         for half, rows in enumerate(sums.halves):
             scales = pipeline.scales(work.tile, 0, k, rows) if sums.is_scaled else 1.0
             sums.start(half, weights, stage)
+            if half == 0:
+                following = _next_stage(pipeline, k + DEPTH < work.k_stop)
             later[half].value = decode(following, k, half)
             hopper.wait_for_products(0)
             if half == 1:

@@ -96,9 +96,9 @@ def transpose_matrix(pair: Value) -> Value:
     return ptx("movmatrix", text, [pair.type], [pair.type])(pair)
 
 
-def permute_bytes(low: Value, high: Value, picks: Sequence[int]) -> Value:
-    """Four of the eight bytes of two words."""
-    selector = sum(pick << 4 * i for i, pick in enumerate(picks))
+def permute_bytes(low: Value, high: Value, picks: Sequence[int] | Value) -> Value:
+    """Four of the eight bytes of two words. A word has its picks in its lowest four nibbles."""
+    selector = picks if isinstance(picks, Value) else sum(x << 4 * i for i, x in enumerate(picks))
     return Instruction("prmt", (u32,), (u32,) * 3, Intrinsic("llvm.nvvm.prmt"), "sm_80")(
         low, high, selector
     )

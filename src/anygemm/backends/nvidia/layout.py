@@ -8,9 +8,10 @@ chosen so that a shift and a mask leave them where a bfloat16 has its fields:
 
     bit     15  14  13  12  11  10   9   8   7   6   5   4   3   2   1   0
     bf16     s   .   .   .   .   .   .   e   e   m
-    E2M1    0s  3e  3e  1s  3m  3s  2s  0e  0e  0m  1e  1e  1m  2e  2e  2m
+    E2M1    3s  2e  2e  0s  2m  2s  1s  3e  3e  3m  0e  0e  0m  1e  1e  1m
 
-Pair 3 takes what is left, and one multiply-add spreads it.
+Pair 2 takes what is left, and one multiply-add spreads it. The magnitudes lie in the order of an
+FP8 word's bytes, which is what looking them up needs.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ SPAN = 64
 """Columns in a tile."""
 
 # A code's bits from the lowest to the sign, for each pair that a word holds whole.
-_FP4 = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (11, 13, 14, 10))
+_FP4 = ((3, 4, 5, 12), (0, 1, 2, 9), (11, 13, 14, 10), (6, 7, 8, 15))
 _FP8 = (tuple(range(8, 16)), tuple(range(8)))
 _E2M3 = ((4, 5, 6, 7, 8, 15), (9, 10, 11, 12, 13, 14))
 _E3M2 = ((5, 6, 7, 8, 9, 15), (0, 1, 2, 3, 4, 10))

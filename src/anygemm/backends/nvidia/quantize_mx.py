@@ -15,7 +15,7 @@ from anygemm.backends.gpu.shared_tile import SharedTile
 from anygemm.backends.nvidia import instructions as ptx
 from anygemm.backends.nvidia.layout import SPAN
 from anygemm.backends.nvidia.pairs import MAGNITUDES, SIGNS, greatest_halves, greatest_over_lanes
-from anygemm.backends.nvidia.weights import Moves, field_places, gather_bits
+from anygemm.backends.nvidia.placing import Moves, field_places, gather_bits
 from anygemm.backends.plan import Recipe, Step
 from anygemm.formats import FixedPointType, Format, NumberType, e8m0
 from anygemm.lang import (

@@ -6,15 +6,12 @@ power of two. One multiplication, by the scale times that power, then makes a pa
 
 from __future__ import annotations
 
-from functools import reduce
-from operator import or_
-
 from anygemm.backends.nvidia.instructions import (
     load_matrices,
     permute_bytes,
-    select_bits,
     transpose_matrix,
 )
+from anygemm.backends.nvidia.placing import is_e2m1, looked_up, placed
 from anygemm.formats import NumberType, e4m3, e8m0
 from anygemm.lang import (
     Index,
@@ -26,7 +23,9 @@ from anygemm.lang import (
     constant,
     f16,
     f32,
+    from_lane,
     i16,
+    i32,
     lane,
     maximum,
     u8,
@@ -38,12 +37,10 @@ from anygemm.layout import PANEL, Layout
 from anygemm.operand import PackedKind
 from anygemm.parts.decoding import Decoding, can_fold, placing_error
 from anygemm.parts.factors import PackedFactor
-from anygemm.parts.numbers import decode_finite, decode_ordinary_scale
+from anygemm.parts.numbers import decode_finite, decode_ordinary_scale, encode_finite
 
 STEP = 16
 """Of K, in one fragment."""
-Moves = dict[int, int]
-"""For each bit of a result, the bit of a word that it comes from."""
 
 
 def decoding(kind: PackedKind, type: Type, may_fold: bool = True) -> Decoding:
@@ -127,6 +124,9 @@ class WeightTile:
 
     def e4m3_words(self) -> list[Value]:
         """This lane's, as an FP8 tile would hold them."""
+        if is_e2m1(self._element):
+            blocks = zip(self._words, self._e4m3_tables(), strict=True)
+            return [word for codes, table in blocks for word in looked_up(codes, table)]
         pairs = [self._pair(half, pair).view(u32) for half in range(2) for pair in range(8)]
         # Raises the fields by four bits, up to the sign, so that each top byte is a code.
         raised = [pair + (pair & 0x7FFF7FFF) * 15 for pair in pairs]
@@ -145,6 +145,19 @@ class WeightTile:
         codes = vector([self._scale_codes(half)[group] for half in range(2)])
         return decode_ordinary_scale(codes, self._layout.format.scale)[[0, 0, 1, 1]]
 
+    def _e4m3_tables(self) -> list[Value]:
+        """For each word: the codes of the eight magnitudes times its scale.
+
+        Ordinary scales differ in their last five bits, and the lane of that number has the table.
+        """
+        assert self._scale_bytes is not None
+        top, scales = self._decoding.top, self._scale_bytes.view(u32)
+        exponent = top - (top + e8m0.bias + self._factor.shift - lane() & 31)
+        values = constant(self._element.values[:8].tolist(), f32) * power_of_two(exponent, f32)
+        mine = encode_finite(values, e4m3).to(u8).view(u32)
+        owners = ((scales >> 8 * i).view(i32) for i in range(len(self._words)))
+        return [vector([from_lane(half, owner) for half in mine]) for owner in owners]
+
     def _pair(self, half: int, pair: int) -> Value:
         layout, element, type = self._layout, self._element, self._type
         words = self._words[half * layout.words :][: layout.words]
@@ -152,7 +165,7 @@ class WeightTile:
             codes = self._factor.matrix.codes(vector(words))
             raw = decode_finite(codes[2 * pair : 2 * pair + 2], element).to(type)
         else:
-            raw = _placed(words, layout, pair, type)
+            raw = placed(words, layout, pair, type)
         if self._decoding.folds:
             factors = self._factors[half]
             return raw * vector([factors[self._group_of(2 * pair + side)] for side in range(2)])
@@ -183,61 +196,6 @@ class WeightTile:
         places = range(half * count, (half + 1) * count)
         pairs = (_scale_pair(words[i // 4], i % 2, scale, type, exponent) for i in places)
         return [pair[i % 4 // 2] for i, pair in zip(places, pairs, strict=True)]
-
-
-def _placed(words: list[Value], layout: Layout, pair: int, type: Type) -> Value:
-    """Two codes of a strand, with their fields where `type` has its own."""
-    element = layout.format.element
-    if (element.bits, element.mantissa_bits) == (4, 1):
-        word = words[pair // 4]
-        if pair % 4 == 3:
-            return _placed_last(word, type)
-        if type == f16 and pair % 4 < 2:
-            # These two suit bfloat16. One step moves both magnitudes three bits up, to suit this:
-            #     0s  .  .  1s  0e  0e  0m  1e  1e  1m  .  .  .  .  .  .
-            both = select_bits(0x0FC00FC0, word << 3, word)
-            return (both << 3 * (pair % 4) & 0x8E008E00).view(f16)
-    moves: dict[int, Moves] = {}
-    for side in range(2):
-        for bit, place in enumerate(field_places(element, type)):
-            index, old = divmod(layout.bit(2 * pair + side, bit), 32)
-            moves.setdefault(index, {})[16 * side + place] = old
-    return reduce(or_, (gather_bits(words[i], some) for i, some in moves.items())).view(type)
-
-
-def _placed_last(word: Value, type: Type) -> Value:
-    """Pair 3 of E2M1. For float16, and three bits lower for bfloat16:
-
-    shifted down       .  .  .  .  e  e  .  m  s
-    plus a copy        s  .  .  .  e  e  .  m  s
-    plus 1, at m       s  .  .  .  e  e  m  ?  s
-    """
-    at = type.mantissa_bits - 2
-    fields = word >> 11 - at & 0b11011 * 0x10001 << at - 1
-    spread = fields * (1 + (1 << 16 - at)) + (0x10001 << at)
-    return (spread & (0x8000 | 0b111 << at + 1) * 0x10001).view(type)
-
-
-def field_places(element: NumberType, type: Type) -> list[int]:
-    """Where a 16-bit float has each bit of a code, from the lowest to the sign."""
-    lowest = type.mantissa_bits - element.mantissa_bits
-    return [*range(lowest, lowest + element.magnitude_bits), 15]
-
-
-def gather_bits(word: Value, moves: Moves) -> Value:
-    """The cheaper of a shift and a mask for each distance, or one multiplication for all."""
-    masks: dict[int, int] = {}
-    for new, old in moves.items():
-        masks[new - old] = masks.get(new - old, 0) | 1 << new
-    down = max(0, -min(masks))
-    sources = [old - down for old in moves.values()]
-    copies = [bit + distance + down for bit in sources for distance in masks]
-    never_carries = min(sources) >= 0 and len(set(copies)) == len(copies)
-    if never_carries and 3 + (down > 0) < sum(1 + (distance != 0) for distance in masks):
-        multiplier = sum(1 << (distance + down) for distance in masks)
-        return (word >> down & sum(1 << bit for bit in sources)) * multiplier & sum(masks.values())
-    fields = ((word << d if d >= 0 else word >> -d) & mask for d, mask in masks.items())
-    return reduce(or_, fields)
 
 
 def _scale_pair(word: Value, first: int, scale: NumberType, type: Type, exponent: Index) -> Value:

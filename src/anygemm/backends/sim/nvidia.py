@@ -79,8 +79,8 @@ def _to_e4m3(wave: Wave, op: Op, low: Array, high: Array) -> Array:
 
 
 def _prmt(wave: Wave, op: Op, low: Array, high: Array, selector: Array) -> Array:
-    picks = [selector.item() >> 4 * i & 7 for i in range(4)]
-    return as_bytes(as_bytes(joined([low, high])).take(picks, axis=2)).view(np.uint32)
+    picks = (selector >> np.arange(0, 16, 4) & 15).astype(np.intp)
+    return as_bytes(np.take_along_axis(as_bytes(joined([low, high])), picks, 2)).view(np.uint32)
 
 
 def _shared_operand(wave: Wave, descriptor: Array, rows: Array, dtype: Any, turned: bool) -> Array:
