@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -142,6 +144,8 @@ def test_packing_is_a_little_endian_stream(bits, count):
         (lambda: ag.pack([64], 6), "0..63"),
         (lambda: ag.unpack([0], 6, 2), "do not hold"),
         (lambda: ag.Format("e8m0", "e8m0", 32), "element"),
+        (lambda: ag.Format(replace(ag.e2m1, has_zero=False), "e8m0", 32), "have a zero"),
+        (lambda: ag.Format(replace(ag.e2m1, bias=-1), "float32", 32), "not negative"),
         (lambda: ag.Format("e2m1", "e2m1", 32), "scale"),
         (lambda: ag.Format("e2m1", "e8m0", 0), "block"),
     ],

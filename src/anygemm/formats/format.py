@@ -76,6 +76,8 @@ def _element(element: str | NumberType) -> NumberType:
     found = types.ELEMENTS.get(element) if isinstance(element, str) else element
     if not isinstance(found, NumberType) or not found.signed or found.bits not in (4, 6, 8):
         raise ValueError(f"element must be one of {', '.join(types.ELEMENTS)}, not {element!r}")
+    if not found.has_zero or found.bias < 0:
+        raise ValueError(f"element {found} must have a zero, and a bias that is not negative")
     return found
 
 
