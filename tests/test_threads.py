@@ -114,6 +114,7 @@ compiling.join()
 def test_ctrl_c_and_exit_with_work_in_flight():
     script = """
 import os, signal, threading
+signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs start with it ignored
 ag.set_num_threads(4)
 a = np.ones((700, 700), np.float32)
 def forever():
