@@ -57,6 +57,8 @@ class Layout:
 
     format: Format
     chunk_words: int = 1
+    revision: int = 1
+    """Programs that PyTorch exports hold these bytes. Older ones are read only to convert them."""
 
     span: ClassVar[int] = 32
     strands: ClassVar[int] = 1

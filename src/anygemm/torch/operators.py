@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from anygemm import api
-from anygemm.arrays import TORCH, as_numpy
+from anygemm.arrays import TORCH, View, as_numpy
 from anygemm.dispatch import site
 from anygemm.formats import Format
 from anygemm.operand import Packed, Slot
@@ -47,9 +47,7 @@ def in_torch(weight: QuantizedTensor) -> tuple[QuantizedTensor, Tensor]:
         raise ValueError(
             f"weight is on {weight.device}, which PyTorch cannot use; move it with .to()"
         )
-    weight = in_library(weight, TORCH, weight.device)
-    parts = weight.codes(), weight.scales(), weight.format, weight.tensor_scale
-    return in_torch(QuantizedTensor.from_codes(*parts, axis=weight.axis))
+    return in_torch(_laid_out_anew(in_library(weight, TORCH, weight.device)))
 
 
 def product(
@@ -86,20 +84,29 @@ def linear(
     activations: str,
     dtype: torch.dtype,
 ) -> Tensor:
-    buffer = TORCH.view(data)
-    weight = QuantizedTensor(
-        _described(layout, buffer.spec.device, buffer.spec.shape), buffer, TORCH, False
-    )
+    weight = from_description(layout, TORCH.view(data))
     format = format_from_text(activations) if activations else None
     with torch.no_grad():
         return product(x, weight if backwards else weight.mT, bias, sizes, format, dtype)
 
 
 def describe(weight: QuantizedTensor) -> str:
-    kind = weight.device.partition(":")[0]
+    kind, stored = weight.device.partition(":")[0], weight._matrices.stored
     return json.dumps(
-        [format_as_text(weight.format), weight._matrices.stored.shape, weight.axis, kind]
+        [format_as_text(weight.format), stored.shape, weight.axis, kind, stored.layout.revision]
     )
+
+
+def from_description(text: str, buffer: View) -> QuantizedTensor:
+    """An exported program may hold an older layout, which each call has to convert."""
+    matrices, is_current = _described(text, buffer.spec.device, buffer.spec.shape)
+    weight = QuantizedTensor(matrices, buffer, buffer.spec.library, False)
+    return weight if is_current else _laid_out_anew(weight)
+
+
+def _laid_out_anew(weight: QuantizedTensor) -> QuantizedTensor:
+    parts = weight.codes(), weight.scales(), weight.format, weight.tensor_scale
+    return QuantizedTensor.from_codes(*parts, axis=weight.axis)
 
 
 def _compact(stored: Packed) -> Packed:
@@ -107,14 +114,16 @@ def _compact(stored: Packed) -> Packed:
 
 
 @lru_cache(maxsize=1024)
-def _described(layout: str, device: str, size: tuple[int, ...]) -> Packed:
-    format, shape, axis, kind = json.loads(layout)
-    matrices = Packed.new(
-        site(device, TORCH).backend.layout(format_from_text(format)), tuple(shape), Slot.B
-    )
+def _described(text: str, device: str, size: tuple[int, ...]) -> tuple[Packed, bool]:
+    format, shape, axis, kind, *rest = json.loads(text)
+    revision = rest[0] if rest else 1  # the first descriptions had none
+    current = site(device, TORCH).backend.layout(format_from_text(format))
+    matrices = Packed.new(replace(current, revision=revision), tuple(shape), Slot.B)
     if not device.startswith(kind) or size != (matrices.nbytes,):
         raise ValueError(f"these weights were laid out for {kind}; move their module with .to()")
-    return matrices if axis == -1 else matrices.mT
+    if revision > current.revision:
+        raise ValueError("these weights were laid out by a newer anygemm; upgrade it")
+    return matrices if axis == -1 else matrices.mT, revision == current.revision
 
 
 @linear.register_fake  # type: ignore[untyped-decorator]

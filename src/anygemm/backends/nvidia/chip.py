@@ -56,7 +56,7 @@ class Nvidia(Gpu):
         )
 
     def layout(self, format: Format) -> Layout:
-        return FragmentLayout(format)
+        return FragmentLayout(format, revision=2 if format.element.bits == 4 else 1)
 
     def matrix_instruction(self, type: Type) -> MatrixInstruction | None:
         if type not in (bf16, f16, i8, f64):
@@ -77,7 +77,7 @@ class Nvidia(Gpu):
             return [quantize_mx.step(self, job, rule, panels, arguments)]
         if quantize_fp8.takes(format):
             return [quantize_fp8.step(self, job, panels, arguments)]
-        if format == quantize_nvfp4.NVFP4:
+        if quantize_nvfp4.takes(format):
             return quantize_nvfp4.steps(self, job, panels, arguments)
         return []
 

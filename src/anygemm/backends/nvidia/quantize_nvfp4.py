@@ -23,7 +23,7 @@ from anygemm.backends.nvidia.pairs import (
     load_piece,
 )
 from anygemm.backends.plan import Recipe, Step
-from anygemm.formats import FORMATS, e2m1, e4m3
+from anygemm.formats import FORMATS, Format, e2m1, e4m3
 from anygemm.lang import (
     Kernel,
     Value,
@@ -64,6 +64,10 @@ TILES = 4
 """That a warp takes."""
 STRIDE = WARPS * SPAN
 """Columns from one of them to the next."""
+
+
+def takes(format: Format) -> bool:
+    return format == NVFP4
 
 
 def steps(gpu: Gpu, job: Job, panels: int, arguments: Arguments) -> list[Step]:
