@@ -87,6 +87,12 @@ def test_other_generations(a, b, m, target):
     assert_assembles(plan, target)
 
 
+@pytest.mark.parametrize("b", ["mxfp4", "mxfp8"])
+def test_two_blocks_for_few_rows_fit_a_small_sm(b):
+    (step,) = offline.plans("sm_89", "bfloat16", b, (16, 29000, 4096))[0].steps
+    assert 2 * step.recipe.trace().shared_bytes <= 98 << 10
+
+
 @pytest.mark.parametrize("layouts", ["rc", "cc"])
 @pytest.mark.parametrize("a", ["mxfp4", "fp8_row", "float8_e4m3fn"])
 def test_workspace_is_bounded(a, layouts):

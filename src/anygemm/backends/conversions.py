@@ -67,15 +67,17 @@ def quantize(backend: Backend, x: Dense, y: Packed, rule: str | None) -> Plan:
     job, format = Conversion(backend, x, y), y.layout.format
     words = int(format.tensor_scale)
     job.arguments |= {"workspace": Slot.WORKSPACE, "workspace_words": words}
-    steps = backend.quantizer(job.job, rule, job.matrices, job.arguments)
-    if not steps and quantizing.is_row_by_row(y.layout, rule):
-        steps += [job.step(job.tile_rows, quantizing.measure_rows, rule)] * format.tensor_scale
-        steps.append(job.step(job.tile_rows, quantizing.encode_rows, rule, True))
-    elif not steps:
+    if faster := backend.quantizer(job.job, rule, job.matrices, job.arguments):
+        steps = faster
+    elif quantizing.is_row_by_row(y.layout, rule):
+        steps = [job.step(job.tile_rows, quantizing.encode_rows, rule, True)]
+        if format.tensor_scale:
+            steps.insert(0, job.step(job.tile_rows, quantizing.measure_rows, rule))
+    else:
         words = 1 + math.prod(job.grid) * quantizing.words_per_block(format, rule)
         job.arguments["workspace_words"] = words
-        steps += _choose_scales(job, rule)
-        steps.append(job.step(job.tile_rows, quantizing.encode_rows, None, False))
+        encoding = job.step(job.tile_rows, quantizing.encode_rows, None, False)
+        steps = [*_choose_scales(job, rule), encoding]
 
     clears = [clear(backend, y.slot, _HEADER_WORDS)]
     if words:

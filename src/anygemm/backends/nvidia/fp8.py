@@ -61,7 +61,7 @@ def decoding(format: Format) -> Decoding | None:
     top = math.floor(math.log2(e4m3.max / format.element.max))
     if top >= HIGHEST:  # such scales would not be shifted at all
         return None
-    # Above `highest`, the factor for a block of zeros would have no exponent left.
+    # Above `highest`, FP6's factor for a block of zeros would have no exponent left.
     return Decoding(format, u8, True, top, int(math.log2(e4m3.min_positive)), highest=top + 4)
 
 
@@ -145,7 +145,7 @@ def _decode_weights(pipeline: Pipeline, work: Work, sums: _Sums) -> None:
         for half, rows in enumerate(sums.halves):
             scales = pipeline.scales(work.tile, 0, k, rows) if sums.is_scaled else 1.0
             sums.start(half, weights, stage)
-            if half == 0:
+            if half == 0:  # only now, so that the products hide the wait
                 following = _next_stage(pipeline, k + DEPTH < work.k_stop)
             later[half].value = decode(following, k, half)
             hopper.wait_for_products(0)

@@ -14,7 +14,7 @@ from anygemm.formats import MAX_EXTENT, dtypes
 from anygemm.lang import COLUMNS, Type, bf16, ceil_div, i8, round_up
 from anygemm.layout import PANEL
 from anygemm.operand import Dense, DenseKind, Packed, PackedKind
-from anygemm.parts.decoding import half_type, plain_decoding
+from anygemm.parts.decoding import Decoding, half_type, plain_decoding
 from anygemm.parts.product import Decodings
 from anygemm.problem import Problem
 
@@ -27,6 +27,7 @@ class Operands:
     x: Dense
     staging: tuple[Step, ...] = ()
     workspace: int = 0
+    x_decoding: Decoding | None = None
 
     @classmethod
     def of(cls, backend: GpuBackend, problem: Problem, along_k: bool) -> Operands | None:
@@ -47,27 +48,26 @@ class Operands:
         a = a.without_repeats
         padded = Dense.in_workspace((*a.shape[:-1], round_up(problem.k, 16)), type.dtype)
         x = replace(padded, shape=a.shape)
-        if isinstance(a, Packed) and not a.transposed:
-            step = staging.step(backend.gpu, a, x, weights.decoding(a.kind, type))
-        elif isinstance(a, Packed):
-            decoding = plain_decoding(a.kind, type)
-            folds = bool(decoding and decoding.folds)
+        if isinstance(a, Dense):
+            how, step = None, conversions.copy(backend, a, x)
+        elif a.transposed:
+            how = plain_decoding(a.kind, type)
+            folds = bool(how and how.folds)
             step = conversions.dequantize(backend, a, x, block_scales=folds, tensor_scale=False)
         else:
-            step = conversions.copy(backend, a, x)
+            how = weights.decoding(a.kind, type)
+            step = staging.step(backend.gpu, a, x, how)
         size = math.prod(padded.shape) * type.size
-        return cls(backend, problem, type, x.broadcast(problem.a.shape), (step,), size)
+        return cls(backend, problem, type, x.broadcast(problem.a.shape), (step,), size, how)
 
     @property
     def x_kind(self) -> DenseKind:
         return self.x.kind._replace(aligned=True)
 
     def decodings(self, may_fold: bool = True) -> Decodings:
-        a, b = self.problem.a.kind, self.problem.b.kind
+        b = self.problem.b.kind
         of_weights = weights.decoding(b, self.type, may_fold) if isinstance(b, PackedKind) else None
-        if isinstance(a, PackedKind) and not a.transposed:
-            return weights.decoding(a, self.type), of_weights
-        return plain_decoding(a, self.type), of_weights
+        return self.x_decoding, of_weights
 
     def plan(self, name: str, summary: str, step: Step) -> Plan:
         note = f"; activations first copied to {self.type}" if self.staging else ""

@@ -19,7 +19,7 @@ def load_piece(source: DenseMatrix, row: Value, column: Value) -> Value:
     return vector([source.load(row, column + at, 8, COLUMNS).view(u32) for at in (0, 8)])
 
 
-def widened(pairs: Value) -> Value:
+def as_floats(pairs: Value) -> Value:
     return vector([half for pair in pairs for half in (pair << 16, pair & 0xFFFF0000)]).view(f32)
 
 
@@ -30,7 +30,7 @@ def greatest_halves(pairs: Iterable[Value]) -> Value:
 
 def greatest_of(pairs: Value) -> Value:
     """The magnitude, as a float32's bits."""
-    return maximum(*widened(greatest_halves(pairs).view(u32)).view(u32))
+    return maximum(*as_floats(greatest_halves(pairs).view(u32)).view(u32))
 
 
 def greatest_over_lanes(x: Value, step: int, count: int) -> Value:

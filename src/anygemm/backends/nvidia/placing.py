@@ -45,9 +45,9 @@ def _spread(word: Value, type: Type) -> Value:
     plus 1, at m       s  .  .  .  e  e  m  ?  s
     """
     at = type.mantissa_bits - 2
-    fields = word >> 11 - at & 0b11011 * 0x10001 << at - 1
-    spread = fields * (1 + (1 << 16 - at)) + (0x10001 << at)
-    return (spread & (0x8000 | 0b111 << at + 1) * 0x10001).view(type)
+    fields = (word >> (11 - at)) & (0b11011 << (at - 1)) * 0x10001
+    spread = fields * (1 + (1 << (16 - at))) + (0x10001 << at)
+    return (spread & (0x8000 | 0b111 << (at + 1)) * 0x10001).view(type)
 
 
 def looked_up(word: Value, table: Value) -> list[Value]:

@@ -22,7 +22,6 @@ from anygemm.parts.decoding import constant_run
 from anygemm.parts.product import Decodings, count_tiles
 from anygemm.problem import Problem
 
-FEW_ROWS = 16
 FP8_ROWS = 512
 """With fewer, the product is too short to repay the extra launches."""
 
@@ -48,7 +47,7 @@ def _in_parts(backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
 def _plans(backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
     is_hopper, rows = "sm_90a" in backend.gpu.target.features, problem.rows_together
     streams = isinstance(problem.b, Packed) and not problem.b.transposed
-    is_few = streams and rows <= (FEW_ROWS if is_hopper else 4 * FEW_ROWS)
+    is_few = streams and rows <= shapes.FEW_ROWS * (1 if is_hopper else 4)
     few = Operands.of(backend, problem, along_k=True) if is_few else None
     many = (
         Operands.of(backend, problem, along_k=False)

@@ -10,10 +10,10 @@ from anygemm.backends.nvidia import instructions as ptx
 from anygemm.backends.nvidia.layout import SPAN
 from anygemm.backends.nvidia.pairs import (
     PIECE,
+    as_floats,
     greatest_of,
     greatest_over_lanes,
     load_piece,
-    widened,
 )
 from anygemm.backends.plan import Recipe, Step
 from anygemm.formats import FORMATS, Format, e4m3
@@ -139,7 +139,7 @@ def _store_scale(
 
 
 def _store(target: PackedMatrix, row: Value, column: Value, pairs: Value, scale: Value) -> None:
-    codes = [ptx.to_e4m3(*two).to(u32) for two in quotients(widened(pairs), scale, e4m3).split(2)]
+    codes = [ptx.to_e4m3(*two).to(u32) for two in quotients(as_floats(pairs), scale, e4m3).split(2)]
     words = vector([ptx.permute_bytes(codes[i], codes[i + 4], (4, 0, 5, 1)) for i in range(4)])
     offset = target.layout.word_offset(row % PANEL, 0, column % SPAN // PIECE)
     target.tile(row, column).advance(offset).store(where(scale == scale, words, 0))

@@ -16,11 +16,12 @@ from anygemm.backends.nvidia.operands import Operands
 from anygemm.backends.nvidia.pipeline import Shape
 from anygemm.formats import dtypes
 from anygemm.lang import COLUMNS, ceil_div
-from anygemm.layout import PANEL
+from anygemm.layout import PANEL, Layout
 from anygemm.operand import Packed
 from anygemm.parts.product import count_tiles
 from anygemm.problem import Problem
 
+FEW_ROWS = 16
 PREFETCHED_BYTES = 16 << 20
 OFFERED = 4
 """Shapes of `many_rows`."""
@@ -42,13 +43,14 @@ _RESERVED = 1024
 
 
 def streaming_wins(problem: Problem) -> bool:
-    return _tallest(problem) <= 16
+    """Unless some group is likely to need the weights twice."""
+    return _tallest(problem) <= FEW_ROWS
 
 
 def for_few_rows(operands: Operands) -> few_rows.Shape:
-    """As many panels to a block as give each SM one block, two or four.
+    """As many panels to a block as give each SM one block, two, or two after two.
 
-    Warps and stages follow about 900 timings on an H200.
+    With more weights than that, small blocks even out. About 900 timings on an H200 set the rest.
     """
     problem, gpu = operands.problem, operands.backend.gpu
     assert isinstance(problem.b, Packed)
@@ -56,22 +58,19 @@ def for_few_rows(operands: Operands) -> few_rows.Shape:
     rows = 16 if together > 8 else 8 if together > 2 or problem.sizes else 2
     if isinstance(problem.a, Packed) and problem.m > rows:
         rows = 16
-    total, most = count_tiles(problem, rows, PANEL), 9 if rows < 16 else 8
-    if looks_up := not weights.streamed_scale_bytes(layout):
-        most = 2 if len(layout.scale_groups) <= 2 else 1  # look-ups take registers
-    if rounds := next((n for n in (1, 2, 4) if total <= n * most * gpu.cores), 0):
-        panels, per_core = ceil_div(total, rounds * gpu.cores), min(rounds, 2)
-        bits = layout.format.element.bits
-        is_light = panels * bits <= 8 if per_core == 1 else bits == 4 and rows < 16
-        most_warps = (16 if is_light or looks_up else 12) // per_core
+    total, half = count_tiles(problem, rows, PANEL), gpu.shared_limit // 2 - _RESERVED
+    most = _most_panels(layout, rows, half)
+    if blocks := next((n for n in (1, 2, 4) if total <= n * most * gpu.cores), 0):
+        panels, per_core = ceil_div(total, blocks * gpu.cores), min(blocks, 2)
+        most_warps = _warps_for_a_core(layout, rows, panels, per_core) // per_core
     else:
         panels, per_core, most_warps = min(most, 4), 0, 4
 
     prefetch = 0 if problem.sizes else min(PREFETCHED_BYTES // (total * layout.tile_bytes), 32)
-    room = gpu.shared_limit if per_core == 1 else gpu.shared_limit // 2 - _RESERVED
+    room = gpu.shared_limit if per_core == 1 else half
     sizes = product((most_warps, min(most_warps, 8), 4), (3, 2) if panels <= 4 else (2,))
-    shapes = [few_rows.Shape(rows, panels, *size, prefetch, per_core) for size in sizes]
-    return next((shape for shape in shapes if shape.shared_bytes(layout) <= room), shapes[-1])
+    shapes = (few_rows.Shape(rows, panels, *size, prefetch, per_core) for size in sizes)
+    return next(shape for shape in shapes if shape.shared_bytes(layout) <= room)
 
 
 def for_many_rows(operands: Operands) -> list[tuple[Shape, int]]:
@@ -138,6 +137,23 @@ def fit(operands: Operands, shape: Shape, pieces: int = 1) -> Shape | None:
         if fitted and (fitted.stages >= 3 or lines == 1):
             return fitted
     return None
+
+
+def _most_panels(layout: Layout, rows: int, room: int) -> int:
+    """That fit the registers, and the room in a block with the fewest warps and stages."""
+    most = 9 if rows < 16 else 8
+    if not weights.streamed_scale_bytes(layout):
+        most = 2 if len(layout.scale_groups) <= 2 else 1  # look-ups take registers
+    shapes = (few_rows.Shape(rows, panels, 4, 2) for panels in range(most, 0, -1))
+    return next(shape.panels for shape in shapes if shape.shared_bytes(layout) <= room)
+
+
+def _warps_for_a_core(layout: Layout, rows: int, panels: int, blocks: int) -> int:
+    bits = layout.format.element.bits
+    waits_for_scales = not weights.streamed_scale_bytes(layout)
+    has_few_bytes_in_flight = panels * bits <= 8
+    is_bound_by_decoding = blocks > 1 and bits == 4 and rows < 16
+    return 16 if waits_for_scales or has_few_bytes_in_flight or is_bound_by_decoding else 12
 
 
 def _tallest(problem: Problem) -> int:

@@ -82,7 +82,7 @@ class WeightTile:
         assert factor.decoding is not None
         self._factor, self._decoding, self._words = factor, factor.decoding, words
         self._layout = layout = factor.matrix.layout
-        # E4M3 is made from bfloat16 pairs that have its fields where its bias puts them.
+        # FP6 becomes E4M3 through bfloat16 pairs that have its fields where its bias puts them.
         is_fp8 = factor.decoding.type == u8
         self._element, self._type = layout.format.element, bf16 if is_fp8 else factor.decoding.type
         self._shift = factor.shift + (bf16.bias - e4m3.bias) * is_fp8
@@ -152,7 +152,7 @@ class WeightTile:
         """
         assert self._scale_bytes is not None
         top, scales = self._decoding.top, self._scale_bytes.view(u32)
-        exponent = top - (top + e8m0.bias + self._factor.shift - lane() & 31)
+        exponent = top - ((top + e8m0.bias + self._factor.shift - lane()) & 31)
         values = constant(self._element.values[:8].tolist(), f32) * power_of_two(exponent, f32)
         mine = encode_finite(values, e4m3).to(u8).view(u32)
         owners = ((scales >> 8 * i).view(i32) for i in range(len(self._words)))
