@@ -45,7 +45,7 @@ class Conversion:
         self.shape = packed.shape[-2], packed.shape[-1]
         self.grid = self.layout.format.scales_shape(self.shape)
         self.padded_grid = self.layout.padded_grid(*self.shape)
-        self.arguments = _arguments(x, y, self.shape)
+        self.arguments = arguments_of(x, y, self.shape)
         for name, grid in (("grid", self.grid), ("padded_grid", self.padded_grid)):
             self.arguments |= {f"{name}_rows": grid[0], f"{name}_columns": grid[1]}
 
@@ -135,14 +135,14 @@ def copy(backend: Backend, x: Dense, y: Dense) -> Step:
     shape, axis = (x.shape[-2], x.shape[-1]), y.kind.axis
     count = math.prod(x.batch) * ceil_div(shape[axis], length) * shape[1 - axis]
     settings = x.kind, y.kind, len(x.batch)
-    return backend.each(count, strands.copy, settings, _arguments(x, y, shape))
+    return backend.each(count, strands.copy, settings, arguments_of(x, y, shape))
 
 
 def repack(backend: Backend, x: Dense, y: Dense, bits: tuple[int, int], columns: int) -> Step:
     x, y = (replace(operand, aligned=False) for operand in merged_batches([x, y]))
     count = math.prod(x.shape[:-1]) * ceil_div(columns, strands.REPACK_CODES)
     settings = (x.kind, y.kind), bits, len(x.batch)
-    return backend.each(count, strands.repack, settings, _arguments(x, y, (x.shape[-2], columns)))
+    return backend.each(count, strands.repack, settings, arguments_of(x, y, (x.shape[-2], columns)))
 
 
 def clear(backend: Backend, slot: Slot, words: int) -> Step:
@@ -153,6 +153,6 @@ def plan(steps: list[Step], workspace: int = 0) -> Plan:
     return Plan("conversion", "", tuple(steps), workspace)
 
 
-def _arguments(x: Operand, y: Operand, shape: tuple[int, int]) -> Arguments:
+def arguments_of(x: Operand, y: Operand, shape: tuple[int, int]) -> Arguments:
     extents = {"rows": shape[0], "columns": shape[1]}
     return x.arguments("x") | y.arguments("y") | batch_arguments(x.batch) | extents

@@ -12,7 +12,7 @@ from anygemm.lang import COLUMNS, Value, f32, from_lane, lane, maximum, u16, u32
 from anygemm.parts.dense import DenseMatrix
 
 PIECE = 16
-MAGNITUDES, SIGNS = 0x7FFF7FFF, 0x80008000
+MAGNITUDES = 0x7FFF7FFF
 
 
 def load_piece(source: DenseMatrix, row: Value, column: Value) -> Value:

@@ -14,7 +14,7 @@ from anygemm.backends.gpu.chip import Gpu
 from anygemm.backends.gpu.shared_tile import SharedTile
 from anygemm.backends.nvidia import instructions as ptx
 from anygemm.backends.nvidia.layout import SPAN
-from anygemm.backends.nvidia.pairs import MAGNITUDES, SIGNS, greatest_halves, greatest_over_lanes
+from anygemm.backends.nvidia.pairs import MAGNITUDES, greatest_halves, greatest_over_lanes
 from anygemm.backends.nvidia.placing import Moves, field_places, gather_bits
 from anygemm.backends.plan import Recipe, Step
 from anygemm.formats import FixedPointType, Format, NumberType, e8m0
@@ -53,6 +53,7 @@ from anygemm.parts.strands import Job, digits, header_words, raise_header, shape
 CHUNK = 4 * SPAN
 """Columns that a warp takes at a time."""
 WARPS = 4
+_SIGNS = 0x80008000
 
 
 def takes(format: Format) -> bool:
@@ -135,7 +136,7 @@ def _encode_pair(pair: Value, scale_code: Value, element: NumberType) -> Value:
     )
     shifter = (exponent.view(u32) + (dropped * 0x10001 << bf16.mantissa_bits)).view(bf16)
     rounded = size.view(bf16) + shifter - shifter
-    return (rounded * 2.0 ** (element.bias - bf16.bias)).view(u32) | pair & (keeps & SIGNS)
+    return (rounded * 2.0 ** (element.bias - bf16.bias)).view(u32) | pair & (keeps & _SIGNS)
 
 
 def _as_words(placed: list[Value], layout: Layout) -> list[Value]:

@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from anygemm.backends import conversions
 from anygemm.backends.gpu.chip import Gpu
 from anygemm.backends.gpu.shared_tile import SharedTile
 from anygemm.backends.nvidia import instructions as ptx
@@ -32,7 +33,7 @@ from anygemm.lang import (
     wave,
 )
 from anygemm.layout import PANEL
-from anygemm.operand import DenseKind, Operand, Packed, PackedKind, batch_arguments, merged_batches
+from anygemm.operand import DenseKind, Operand, Packed, PackedKind, merged_batches
 from anygemm.parts.decoding import Decoding
 from anygemm.parts.dense import DenseMatrix, batch_digits
 from anygemm.parts.factors import PackedFactor, declare_factor
@@ -46,22 +47,22 @@ BLOCKS_PER_CORE = 4
 _BY_ROWS = DenseKind(dtypes.bfloat16, COLUMNS, contiguous=True, aligned=True)
 
 
-def step(gpu: Gpu, a: Packed, x: Operand, how: Decoding) -> Step:
-    """`x` has the layout `E4M3`, or is bfloat16 with rows that are padded to 16 bytes."""
-    (source, target), (rows, columns) = merged_batches([a, x]), a.shape[-2:]
-    tiles = math.prod(a.batch) * ceil_div(rows, PANEL) * ceil_div(columns, SPAN)
+def step(gpu: Gpu, x: Packed, y: Operand, how: Decoding) -> Step:
+    """`y` has the layout `E4M3`, or is bfloat16 with rows that are padded to 16 bytes."""
+    (source, target), (rows, columns) = merged_batches([x, y]), x.shape[-2:]
+    tiles = math.prod(x.batch) * ceil_div(rows, PANEL) * ceil_div(columns, SPAN)
     blocks = min(ceil_div(tiles, WARPS), BLOCKS_PER_CORE * gpu.cores)
-    arguments = source.arguments("a") | target.arguments("x") | batch_arguments(source.batch)
-    arguments |= {"rows": rows, "columns": columns, "tiles": tiles, "stride": blocks * WARPS}
-    schedule = stage_e4m3 if isinstance(x, Packed) else stage_bfloat16
-    return Step(Recipe(schedule, (gpu, a.kind, how, len(source.batch))), blocks, arguments)
+    arguments = conversions.arguments_of(source, target, (rows, columns))
+    arguments |= {"tiles": tiles, "stride": blocks * WARPS}
+    schedule = stage_e4m3 if isinstance(y, Packed) else stage_bfloat16
+    return Step(Recipe(schedule, (gpu, x.kind, how, len(source.batch))), blocks, arguments)
 
 
 def stage_e4m3(gpu: Gpu, kind: PackedKind, how: Decoding, batch_rank: int) -> Kernel:
     with Kernel("stage_e4m3", gpu.target, 32 * WARPS, BLOCKS_PER_CORE) as kernel:
         gpu.begin()
         with _each_tile(kind, how, batch_rank) as (tile, batch, row, column):
-            target = PackedMatrix.declare("x", E4M3, shape(), batch).tile(row, column)
+            target = PackedMatrix.declare("y", E4M3, shape(), batch).tile(row, column)
             for i, word in enumerate(tile.e4m3_words()):
                 target[32 * i + lane()] = word
     return kernel
@@ -77,7 +78,7 @@ def stage_bfloat16(gpu: Gpu, kind: PackedKind, how: Decoding, batch_rank: int) -
             for i in range(SPAN // STEP):
                 held.store(ptx.mma(bf16).a, 0, i * STEP, tile.fragment(i))
             ptx.sync_warp()
-            target = DenseMatrix.declare("x", _BY_ROWS, (rows, round_up(columns, 8)), batch)
+            target = DenseMatrix.declare("y", _BY_ROWS, (rows, round_up(columns, 8)), batch)
             for top in range(0, PANEL, 4):
                 down, along = top + lane() // 8, lane() % 8 * 8
                 bits = held.at(down, along).load(8).view(u16)
@@ -90,11 +91,11 @@ def stage_bfloat16(gpu: Gpu, kind: PackedKind, how: Decoding, batch_rank: int) -
 def _each_tile(
     kind: PackedKind, how: Decoding, batch_rank: int
 ) -> Iterator[tuple[WeightTile, list[Value], Value, Value]]:
-    """A loop over this warp's tiles of "a", each with its place in the batch, row and column."""
-    (rows, columns), shift = shape(), how.shift(exponents("a"))
+    """A loop over this warp's tiles of "x", each with its place in the batch, row and column."""
+    (rows, columns), shift = shape(), how.shift(exponents("x"))
     with loop(block() * WARPS + wave(), argument("tiles", i32), argument("stride", i32)) as index:
         tile, panel, matrix = digits(index, ceil_div(columns, SPAN), ceil_div(rows, PANEL))
         batch, row, column = batch_digits(matrix, batch_rank), panel * PANEL, tile * SPAN
-        source = declare_factor("a", kind, (rows, columns), batch, decoding=how, shift=shift)
+        source = declare_factor("x", kind, (rows, columns), batch, decoding=how, shift=shift)
         assert isinstance(source, PackedFactor)
         yield WeightTile.from_global(source, row, column), batch, row, column
