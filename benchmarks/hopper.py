@@ -116,7 +116,7 @@ def grouped():
             lambda i, x=x, routings=routings: ag.grouped_gemm(x, weights.mT, routings[i]), 8
         )
         if theirs is not None:
-            rivals["Humming"] = humming_peer.grouped_rival(theirs, x, routings)
+            rivals |= humming_peer.grouped_rivals(theirs, x, routings)
         pieces = zip(x.split(routings[0].tolist()), values, strict=True)
         exact = torch.cat([piece.double() @ w.double().T for piece, w in pieces])
         for name, rival in rivals.items():

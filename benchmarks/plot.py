@@ -21,7 +21,8 @@ def main(results, image):
         format, m = re.search(r"x (\w+), (\d+)", result["workload"]).groups()
         seconds = {name: timing["seconds"] for name, timing in result["timings"].items()}
         for peer in PEERS:
-            ratios[peer, format][int(m)].append(seconds[peer] / seconds["anygemm"])
+            best = min(time for name, time in seconds.items() if name.startswith(peer))
+            ratios[peer, format][int(m)].append(best / seconds["anygemm"])
 
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     figure.suptitle(f"Speed-up on an {report['machine']['device']}: geometric mean of five shapes")
