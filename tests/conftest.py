@@ -1,3 +1,4 @@
+import gc
 import os
 import zipfile
 from pathlib import Path
@@ -20,6 +21,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="no GPU here"))
 
 
+@pytest.fixture
+def no_old_graphs():
+    """CUDA aborts a capture during which the collector destroys an earlier graph."""
+    gc.collect()
+
+
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def device(request):
     return GPUS[0] if request.param == "gpu" else "cpu"
@@ -33,7 +40,23 @@ def hopper(request):
 @pytest.fixture(scope="session")
 def samples(tmp_path_factory):
     """One layer from each producer of checkpoints, with the values that its own code gives."""
-    folder = tmp_path_factory.mktemp("samples")
-    with zipfile.ZipFile(DATA / "checkpoints.zip") as archive:
+    return unpacked("checkpoints", tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def exports(tmp_path_factory):
+    """Tiny whole models, as their producers wrote them."""
+    return unpacked("models", tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """What anygemm saved at format version 1."""
+    return unpacked("version1", tmp_path_factory)
+
+
+def unpacked(name, factory):
+    folder = factory.mktemp(name)
+    with zipfile.ZipFile(DATA / f"{name}.zip") as archive:
         archive.extractall(folder)
     return folder

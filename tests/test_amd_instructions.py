@@ -145,8 +145,8 @@ def test_buffers(name):
     with Kernel("buffers", amd.target(target), 64) as kernel:
         buffer = amd.Buffer.over(pointer_argument("memory"), argument("size", i32))
         offset, mine = (
-            pointer_argument("offset", i32)[lane()],
-            pointer_argument("values", type) + lane() * width,
+            pointer_argument("offset").cast(i32)[lane()],
+            pointer_argument("values").cast(type) + lane() * width,
         )
         if "load" in name:
             mine.store(buffer.load(type.x(width), offset))

@@ -156,3 +156,18 @@ def test_tensors_are_not_moved_unasked():
     for b in (torch.ones(32, 2), ag.quantize(np.ones((2, 32)), "mxfp4").T):
         with pytest.raises(ValueError, match="b is on cpu"):
             ag.gemm(a, b)
+
+
+@pytest.mark.parametrize("order", [(0, 2, 1), (2, 0, 1), (1, 2, 0)])
+def test_jax_arrays_in_any_order(order):
+    jax, torch = pytest.importorskip("jax"), pytest.importorskip("torch")
+    values = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+    stored = torch.tensor(values.transpose(order).copy()).permute(*np.argsort(order).tolist())
+    assert np.array_equal(ag.gemm(jax.numpy.from_dlpack(stored), np.eye(4, dtype="f")), values)
+
+
+def test_long_int8_sums_do_not_wrap_in_a_float_result(device):
+    for k in (131_071, 131_072, 140_000):
+        a = np.full((2, k), -128, np.int8)
+        for dtype in ("float32", "float64"):
+            assert (ag.gemm(a, a.T, out_dtype=dtype, device=device) == k * 128**2).all()

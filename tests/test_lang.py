@@ -6,7 +6,7 @@ import pytest
 from anygemm.backends import amd
 from anygemm.backends.plan import Signature
 from anygemm.dispatch import cpu_backend
-from anygemm.kernels import launch
+from anygemm.kernels import launch, target_of
 from anygemm.lang import (
     Digit,
     Kernel,
@@ -105,3 +105,11 @@ def test_lane_layout():
     layout = LaneLayout((Digit(2, columns=2), Digit(2, rows=1)), (Digit(2, columns=1),))
     assert layout.shape == (2, 4) and layout.places()[3] == [(1, 2), (1, 3)]
     assert layout.transposed().places()[1] == [(2, 0), (3, 0)]
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.int32, np.float16, np.uint8])
+def test_an_array_must_have_its_pointers_type(dtype):
+    with Kernel("fill", target_of("sim:gfx950"), 64) as kernel:
+        pointer_argument("x", f32)[thread()] = 1
+    with pytest.raises(TypeError, match="pointer is to float32"):
+        launch(kernel, 1, "sim:gfx950", x=np.zeros(256, dtype))

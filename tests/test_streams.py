@@ -1,5 +1,6 @@
 """Streams, graphs and workspaces."""
 
+import ctypes
 import gc
 import threading
 from pathlib import Path
@@ -8,9 +9,12 @@ import numpy as np
 import pytest
 
 import anygemm as ag
+from anygemm.backends.nvidia.instructions import ptx
+from anygemm.kernels import launch, target_of
+from anygemm.lang import Kernel, bf16, block, i32, pointer_argument, thread
 
 torch = pytest.importorskip("torch")
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("no_old_graphs")]
 K = 4096
 
 
@@ -137,3 +141,46 @@ def test_freeing_weights_does_not_disturb_a_capture():
         d = ag.gemm(a, a.T)
     graph.replay()
     assert (d == K).all() and (eager == K).all()
+
+
+def test_a_users_kernel_waits_for_the_product_before_it():
+    with Kernel("copy", target_of("cuda"), 256) as kernel:
+        index = block() * 256 + thread()
+        pointer_argument("copy", bf16)[index] = pointer_argument("d", bf16)[index]
+    a, b = filled(16, 4 * K), ag.quantize(filled(K, 4 * K), "mxfp4").T
+    d, copy, graph = filled(16, K), filled(16, K), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        ag.gemm(a, b, out=d)
+        launch(kernel, d.numel() // 256, "cuda", d=d, copy=copy)
+    for _ in range(20):
+        d.fill_(float("nan"))
+        graph.replay()
+        assert (copy == 4 * K).all()
+
+
+def test_kernels_keep_to_a_green_context():
+    with Kernel("where", target_of("cuda"), 1024) as kernel:
+        pointer_argument("sms", i32)[block()] = ptx("smid", "mov.u32 %0, %smid;", [i32])()
+    sms = filled(8192, dtype=torch.int32)
+    a, b = filled(200, K), ag.quantize(filled(256, K), "mxfp4").T
+    torch.cuda.synchronize()
+    cuda, green, primary = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()
+    whole, part, description = (ctypes.create_string_buffer(1024) for _ in range(3))
+    assert not cuda.cuCtxGetCurrent(ctypes.byref(primary))
+    assert not cuda.cuDeviceGetDevResource(0, whole, 1)
+    groups = ctypes.byref(ctypes.c_uint(1))
+    assert not cuda.cuDevSmResourceSplitByCount(part, groups, whole, None, 0, 16)
+    assert not cuda.cuDevResourceGenerateDesc(description, part, 1)
+    assert not cuda.cuGreenCtxCreate(
+        ctypes.byref(green), ctypes.c_void_p.from_buffer(description), 0, 1
+    )
+    context = ctypes.c_void_p()
+    assert not cuda.cuCtxFromGreenCtx(ctypes.byref(context), green)
+    cuda.cuCtxSetCurrent(context)
+    try:
+        launch(kernel, len(sms), "cuda", sms=sms)
+        d = ag.gemm(a, b)
+        torch.cuda.synchronize()
+    finally:
+        cuda.cuCtxSetCurrent(primary)
+    assert len(sms.unique()) == 16 and (d == K).all()

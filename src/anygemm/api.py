@@ -10,7 +10,7 @@ from numbers import Number
 from typing import Any, NamedTuple
 
 from anygemm import tensor
-from anygemm.arrays import NUMPY, Spec, View, as_numpy, view
+from anygemm.arrays import NUMPY, Spec, View, as_numpy, records_gradients, view
 from anygemm.backends import conversions
 from anygemm.backends.cpu.pool import MAX_THREADS
 from anygemm.backends.plan import Given, Plan
@@ -192,7 +192,7 @@ def _multiply(
     is_plain = out_dtype is None and epilogue is None and device is None and solution is None
     options = _PLAIN if is_plain else _options(out_dtype, epilogue, device, solution)
     call = _prepared(x[0], y[0], z[0], d[0], groups[0], p[0], q[0], *options)
-    if call.needs_gradient and _records_gradients():
+    if call.needs_gradient and records_gradients():
         return importlib.import_module("anygemm.torch.gradients").multiply(
             a, b, c, out, sizes, alpha, beta, out_dtype, epilogue, device, solution
         )
@@ -231,8 +231,8 @@ def _planned(
 
 def _views(a: Any, b: Any, c: Any, out: Any, sizes: Any, alpha: Any, beta: Any) -> list[Any]:
     return [
-        a._view if type(a) is QuantizedTensor else view(a, "a"),
-        b._view if type(b) is QuantizedTensor else view(b, "b"),
+        a._view if isinstance(a, QuantizedTensor) else view(a, "a"),
+        b._view if isinstance(b, QuantizedTensor) else view(b, "b"),
         _ABSENT if c is None else view(c, "c"),
         _ABSENT if out is None else _writable_view(out),
         _ABSENT if sizes is None else view(sizes, "group_sizes"),
@@ -273,7 +273,7 @@ def _scalar(number: Any, name: str) -> _Held | View:
         held = view(number, name)
         if any(extent != 1 for extent in held.spec.shape):
             raise ValueError(f"{name} is {held.spec.shape}; it must be one number")
-        if held.spec.device != "cpu" or (held.spec.needs_gradient and _records_gradients()):
+        if held.spec.device != "cpu" or (held.spec.needs_gradient and records_gradients()):
             return held
         number = as_numpy(held).item()
         if not isinstance(number, Number):
@@ -284,12 +284,6 @@ def _scalar(number: Any, name: str) -> _Held | View:
     is_whole = value.real.is_integer() and abs(value.real) < 2**31
     kind = Scalar.ZERO if value == 0 else Scalar.WHOLE if is_whole else Scalar.REAL
     return _Held(kind, value.real, 0.0)
-
-
-def _records_gradients() -> bool:
-    import torch
-
-    return bool(torch.is_grad_enabled())
 
 
 def _device_of(specs: dict[str, Spec | PackedSpec], asked: str | None) -> str:

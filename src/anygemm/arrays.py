@@ -9,7 +9,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -129,15 +128,30 @@ class Torch(Library):
     name = "torch"
 
     def view(self, array: Any) -> View:
+        torch = sys.modules["torch"]
+        _check_not_traced(torch)
+        if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise TypeError(
+                f"is a {type(array).__name__}, whose memory does not hold its values; pass a "
+                "plain tensor, such as its to_local(), full_tensor() or dequantize()"
+            )
+        if has_tangent(array):
+            raise TypeError("has a tangent, and anygemm has no forward-mode gradients")
         if array.is_conj() or array.is_neg():
             array = array.resolve_conj().resolve_neg()
         try:
-            pointer, strides = array.data_ptr(), array.stride()
+            pointer, storage = array.data_ptr(), array.untyped_storage()
+            start = storage.data_ptr() if pointer else 0
+            facts = array.dtype, array.shape, array.stride(), array.device
         except RuntimeError as error:
-            raise TypeError(f"is not a plain strided tensor ({error})") from None
-        aligned = not pointer % VECTOR_BYTES
-        facts = array.dtype, array.shape, strides, array.device, aligned, array.requires_grad
-        return _new(View, (_torch_spec(*facts), pointer, array))
+            raise TypeError(
+                f"is not a plain strided tensor, or is inside a torch.func transform ({error})"
+            ) from None
+        spec = _torch_spec(*facts, not pointer % VECTOR_BYTES, array.requires_grad)
+        reach = spec.span[1]
+        if reach and (not start or pointer + reach > start + storage.nbytes()):
+            raise TypeError("has no memory for its values; was its storage freed or resized?")
+        return _new(View, (spec, pointer, array))
 
     def allocator(self, shape: Shape, dtype: DType, device: str) -> Callable[[], Any]:
         torch = sys.modules["torch"]
@@ -151,7 +165,10 @@ class Torch(Library):
             return True
         return device.startswith(_torch_gpu()) and sys.modules["torch"].cuda.is_available()
 
-    pointer = staticmethod(methodcaller("data_ptr"))  # type: ignore[assignment]
+    def pointer(self, array: Any) -> int:
+        # A product of two quantized operands views no tensor, so this is its only check.
+        _check_not_traced(sys.modules["torch"], "the result ")
+        return array.data_ptr()  # type: ignore[no-any-return]
 
     def stream_finder(self, device: str) -> Callable[[], int]:
         if device == "cpu":
@@ -167,7 +184,7 @@ class CuPy(Library):
     name = "cupy"
 
     def view(self, array: Any) -> View:
-        pointer, device = array.data.ptr, f"cuda:{array.device.id}"
+        pointer, device = array.data.ptr, f"{_cupy_gpu()}:{array.device.id}"
         aligned = not pointer % VECTOR_BYTES
         spec = spec_of(array.dtype, array.shape, array.strides, device, self, aligned)
         return View(spec, pointer, array)
@@ -182,7 +199,7 @@ class CuPy(Library):
         return allocate
 
     def reaches(self, device: str) -> bool:
-        return device.startswith("cuda")
+        return device.startswith(_cupy_gpu())
 
     def stream_finder(self, device: str) -> Callable[[], int]:
         return lambda: int(sys.modules["cupy"].cuda.get_current_stream(_index(device)).ptr)
@@ -199,9 +216,14 @@ class Jax(Library):
         place, *others = array.devices()
         if others or place.platform not in ("cpu", "gpu"):
             raise TypeError("must be on one CPU or GPU; use jax.device_put")
-        device = "cpu" if place.platform == "cpu" else f"cuda:{place.local_hardware_id}"
+        device = "cpu" if place.platform == "cpu" else f"{_jax_gpu()}:{place.local_hardware_id}"
         pointer = array.block_until_ready().unsafe_buffer_pointer()
-        strides = packed_strides(array.shape, array.dtype.itemsize)
+        layout = array.format.layout
+        if layout.tiling:
+            raise TypeError(f"has the tiled layout {layout}; give it a plain one")
+        order = layout.major_to_minor
+        steps = packed_strides(tuple(array.shape[axis] for axis in order), array.dtype.itemsize)
+        strides = tuple(steps[order.index(axis)] for axis in range(array.ndim))
         aligned = not pointer % VECTOR_BYTES
         return View(
             spec_of(array.dtype, array.shape, strides, device, self, aligned), pointer, array
@@ -216,7 +238,7 @@ class Jax(Library):
 
     def reaches(self, device: str) -> bool:
         has_gpu = sys.modules["jax"].default_backend() == "gpu"
-        return device == "cpu" or (has_gpu and device.startswith("cuda"))
+        return device == "cpu" or (has_gpu and device.startswith(_jax_gpu()))
 
 
 NUMPY, TORCH, CUPY, JAX = NumPy(), Torch(), CuPy(), Jax()
@@ -259,6 +281,35 @@ def to_torch(array: NDArray[Any], device: str = "cpu") -> Any:
     return bits.view(getattr(torch, array.dtype.name)).to(device.replace("hip", "cuda"))
 
 
+def records_gradients() -> bool:
+    return bool(sys.modules["torch"].is_grad_enabled())
+
+
+def has_tangent(tensor: Any) -> bool:
+    """Whether forward-mode differentiation is following this PyTorch tensor."""
+    forward_ad = sys.modules["torch"].autograd.forward_ad
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def is_traced(torch: Any) -> bool:
+    """Whether PyTorch is recording its operations, or faking them. It cannot see our kernels."""
+    state = torch._C
+    if state._is_tracing():
+        return True
+    if not (state._len_torch_dispatch_stack() or state._is_torch_function_mode_enabled()):
+        return False
+    proxies = importlib.import_module("torch.fx.experimental.proxy_tensor").get_proxy_mode()
+    return bool(proxies or state._get_dispatch_mode(state._TorchDispatchModeKey.FAKE))
+
+
+def _check_not_traced(torch: Any, subject: str = "") -> None:
+    if is_traced(torch):
+        raise TypeError(
+            f"{subject}is being traced or faked by PyTorch, which would leave this call out; "
+            "anygemm.torch.Linear can be traced"
+        )
+
+
 class _Memory:
     def __init__(self, interface: dict[str, Any], owner: Any) -> None:
         self.__array_interface__, self.owner = interface, owner
@@ -296,6 +347,16 @@ def _torch_spec(
 def _torch_gpu() -> str:
     """ROCm's PyTorch calls its GPUs "cuda" too."""
     return "hip" if sys.modules["torch"].version.hip else "cuda"
+
+
+def _cupy_gpu() -> str:
+    return "hip" if sys.modules["cupy"].cuda.runtime.is_hip else "cuda"
+
+
+def _jax_gpu() -> str:
+    """JAX calls both vendors' platforms "gpu"."""
+    client = sys.modules["jax"].devices("gpu")[0].client
+    return "hip" if "rocm" in client.platform_version.lower() else "cuda"
 
 
 def _index(device: str) -> int:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from numbers import Real
 from typing import Any, NamedTuple
 
+from anygemm.arrays import records_gradients, view
+
 
 class Expression(NamedTuple):
     name: str
@@ -71,7 +73,13 @@ def _explore(function: Callable[[Any], Any], decisions: tuple[bool, ...]) -> Exp
 def _expression(x: Any) -> Expression:
     if isinstance(x, Symbol):
         return x.expression
-    if isinstance(x, Real) or getattr(x, "shape", None) == ():
+    is_array = getattr(x, "shape", None) == ()
+    if is_array and view(x, "a number in the epilogue").spec.needs_gradient and records_gradients():
+        raise TypeError(
+            "epilogue uses a tensor that needs a gradient, but would hold it as a constant; "
+            "pass it as alpha, beta or c, or apply it to the result"
+        )
+    if is_array or isinstance(x, Real):
         # As text, so that -0.0 and NaN are keys like any other.
         return Expression("constant", (float(x).hex(),))
     raise TypeError(f"epilogue may use only its value and real numbers, not {type(x).__name__}")

@@ -12,8 +12,9 @@ from anygemm.backends.gpu.backend import GpuBackend
 from anygemm.backends.plan import Plan, Recipe, Step
 from anygemm.backends.sim.machine import SimulationError
 from anygemm.dispatch import device_name, open_device, site, to_numpy
-from anygemm.lang import Kernel, Target
+from anygemm.lang import Kernel, Target, Type
 from anygemm.lang.lower import lower
+from anygemm.operand import Slot
 
 __all__ = ["SimulationError", "launch", "target_of"]
 
@@ -42,13 +43,15 @@ def launch(kernel: Kernel, blocks: int, device: str, /, **arguments: Any) -> Non
     for name, array in arrays.items():
         if array.spec.device not in ("cpu", place.device):
             raise ValueError(f"{name} is on {array.spec.device}, not {place.device}; move it")
+        _check_type(array, name, kernel.arguments[name].pointees)
     if not device.startswith("sim"):  # the simulator reports this very trace's lines
         kernel = _first_alike(kernel)
     moved = {name: place.bring(array) for name, array in arrays.items()}
     step = Step(
         Recipe(_itself, (kernel,)), blocks, arguments | {n: x.pointer for n, x in moved.items()}
     )
-    place.run(Plan(kernel.name, "", (step,)))
+    libraries = [array.spec.library for array in moved.values()]
+    place.runner(Plan(kernel.name, "", (step,)), libraries)((0,) * len(Slot))
     for name, array in arrays.items():
         if moved[name] is not array and array.spec.library.is_writable(array.owner):
             np.copyto(as_numpy(array), to_numpy(moved[name]))
@@ -63,6 +66,16 @@ def _first_alike(kernel: Kernel) -> Kernel:
 
 def _itself(kernel: Kernel) -> Kernel:
     return kernel
+
+
+def _check_type(array: View, name: str, pointees: frozenset[Type]) -> None:
+    """FP8 codes count as bytes, and a stream of packed bytes may be read by unsigned words."""
+    dtype = array.spec.dtype
+    held = np.dtype(np.uint8) if dtype.name.startswith("float") and dtype.itemsize == 1 else dtype
+    is_stream = held == np.uint8 and any(type.kind == "uint" for type in pointees)
+    if pointees and not is_stream and held not in [type.dtype for type in pointees]:
+        wanted = " or ".join(sorted(str(type.dtype) for type in pointees))
+        raise TypeError(f"{name} is {dtype}, but its pointer is to {wanted}; convert or view it")
 
 
 def _contiguous(array: View, name: str) -> View:

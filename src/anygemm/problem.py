@@ -30,6 +30,8 @@ FACTOR_TYPES = (*FLOATS, *COMPLEX, dtypes.int8)
 RESULT_TYPES = (*FLOATS, *COMPLEX, dtypes.int32)
 ADDEND_TYPES = (*FACTOR_TYPES, dtypes.int32)
 SIZE_TYPES = (dtypes.int32, dtypes.int64)
+MAX_INT32_K = (2**31 - 1) // 128**2
+"""A longer sum of int8 products may wrap in int32, which only an int32 D is allowed to do."""
 
 
 class Scalar(Enum):
@@ -200,6 +202,8 @@ def describe(
     _check_result_type(
         dtype, sums, (left, right, addend), alpha, beta if addend else None, epilogue
     )
+    if sums == dtypes.int32 != dtype and left.shape[-1] > MAX_INT32_K:
+        sums = dtypes.float64
 
     if alpha is Scalar.ZERO or left.shape[-1] == 0:
         left, right = (_unread(operand, sums) for operand in (left, right))

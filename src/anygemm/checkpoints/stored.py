@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,12 +24,17 @@ MAX_NAME_LENGTH = 512
 
 
 class File:
-    """It stays open, so what is read belongs to its header even if the path is replaced."""
+    """It stays open, so what is read belongs to its header even if the path is replaced.
+
+    A file that is rewritten in place is refused from then on.
+    """
 
     def __init__(self, path: Path) -> None:
-        self.path, self.size = path, regular_size(path)
-        self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
+        regular_size(path)  # opening a pipe would wait
+        self.path, self._file = path, path.open("rb", buffering=0)
+        weakref.finalize(self, self._file.close)
+        self._stamp, self._seeking = self._current_stamp(), threading.Lock()
+        self.size = self._stamp[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError(f"{self.path} is open for reading; copy dict(checkpoint) instead")
@@ -36,11 +42,23 @@ class File:
     def read(self, offset: int, count: int) -> NDArray[np.uint8]:
         self.check_holds(offset, count)
         data, done = np.empty(count, np.uint8), 0
-        while done < count:
-            if not (got := os.preadv(self._descriptor, [data[done:].data], offset + done)):
-                raise ValueError("the file was truncated after it was opened")
+        while done < count and (got := self._read_into(data[done:].data, offset + done)):
             done += got
+        if done < count or self._current_stamp() != self._stamp:
+            raise ValueError("the file changed after it was opened; load it again")
         return data
+
+    def _read_into(self, buffer: memoryview, offset: int) -> int:
+        # Children of fork share a file's position. Windows has neither fork nor this call.
+        if hasattr(os, "preadv"):
+            return os.preadv(self._file.fileno(), [buffer], offset)
+        with self._seeking:
+            self._file.seek(offset)
+            return self._file.readinto(buffer)
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_mtime_ns
 
     def check_holds(self, offset: int, count: int) -> None:
         if offset + count > self.size:

@@ -27,7 +27,12 @@ def check(
     )
     failures = 0
     for name in map(device_name, device or ["cpu", *gpus()]):
-        facts = ", ".join(f"{key} {value}" for key, value in describe_machine(name).items())
+        try:
+            facts = ", ".join(f"{key} {value}" for key, value in describe_machine(name).items())
+        except (ValueError, RuntimeError) as error:
+            console.print(f"{name}: cannot be used: {error}", soft_wrap=True)
+            failures += 1
+            continue
         console.print(f"{name}: {facts}", soft_wrap=True)
         cases, failed = conformance.cases(quick=not full), 0
         with console.status("") as status:

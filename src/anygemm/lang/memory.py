@@ -81,8 +81,12 @@ def argument(name: str, type: Type, *, record_bytes: int = 0) -> Value:
     return Value(kernel.arguments[name].register)
 
 
-def pointer_argument(name: str, type: Type = u8) -> Pointer:
-    return Pointer(argument(name, global_address), type)
+def pointer_argument(name: str, type: Type | None = None) -> Pointer:
+    """Without a type it points to bytes, and takes an array of any type."""
+    address, declared = argument(name, global_address), current().arguments
+    if type:
+        declared[name] = declared[name]._replace(pointees=declared[name].pointees | {type.element})
+    return Pointer(address, type or u8)
 
 
 def shared(type: Type, count: int, *, align: int = 16) -> Pointer:

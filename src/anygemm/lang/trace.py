@@ -55,6 +55,8 @@ class Argument(NamedTuple):
     register: Register
     record_bytes: int = 0
     """If not 0, this many bytes are passed, and the kernel sees their address."""
+    pointees: frozenset[Type] = frozenset()
+    """The element types that a pointer was declared with."""
 
     @property
     def size(self) -> int:

@@ -22,7 +22,7 @@ def one_wave(target: Target, mma: Matrix) -> Kernel:
     with Kernel("one_wave", target, target.wave_size) as kernel:
         types = mma.fragment_types
         places = [
-            pointer_argument(name, t.element) + lane() * t.length
+            pointer_argument(name).cast(t.element) + lane() * t.length
             for name, t in zip(NAMES, types, strict=False)
         ]
         places[2].store(

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from anygemm.backends import split
-from anygemm.backends.cpu import byte_dots, few_rows, quantize, tiled
+from anygemm.backends.cpu import byte_dots, few_rows, quantize, system, tiled
 from anygemm.backends.cpu.chip import Cpu
 from anygemm.backends.cpu.decode import PairLayout
 from anygemm.backends.cpu.pool import MAX_THREADS, SCRATCH_BYTES, Pool
@@ -49,8 +49,7 @@ def default_threads() -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if asked.isdecimal() and int(asked) > 0:
         return min(int(asked), MAX_THREADS)
-    usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
-    return min(len(usable) if usable else os.cpu_count() or 1, MAX_THREADS)
+    return min(system.usable_cpus(), MAX_THREADS)
 
 
 class CpuBackend(Backend):

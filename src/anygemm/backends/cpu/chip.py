@@ -48,7 +48,9 @@ def host() -> Cpu:
 
 def neon(triple: str, name: str, dots: bool) -> Cpu:
     features = frozenset({"neon", "f16", *["dotprod"] * dots})
-    return Cpu("neon", Target(triple, name, "+dotprod" * dots, features), 16, 32)
+    # A core's name implies SVE and SME to LLVM, even where the system has them off.
+    flags = f"{'+' if dots else '-'}dotprod,-sve,-sme"
+    return Cpu("neon", Target(triple, name, flags, features), 16, 32)
 
 
 def x86(level: str, triple: str, name: str = "", llvm_features: str = "") -> Cpu:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-import os
 from collections.abc import Callable
 from functools import cache
 
-_after_fork: list[bool] = []
+from anygemm.backends.cpu import system
+
+_after_fork = [True] * system.is_child_of_fork()
 """A child would wait forever for its parent's team."""
-os.register_at_fork(after_in_child=lambda: _after_fork.append(True))
+system.after_fork(lambda: _after_fork.append(True))
 
 
 def starter(library: int, threads: int) -> int:

@@ -10,7 +10,6 @@ So for its tensors, that team takes the workers' place.
 from __future__ import annotations
 
 import ctypes
-import os
 import struct
 import threading
 from collections.abc import Callable
@@ -19,7 +18,7 @@ from functools import cache
 
 import numpy as np
 
-from anygemm.backends.cpu import openmp
+from anygemm.backends.cpu import openmp, system
 from anygemm.backends.cpu.chip import Cpu
 from anygemm.backends.cpu.instructions import call, default_float_mode, pause
 from anygemm.lang import (
@@ -199,7 +198,7 @@ class Pool:
         self._run = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(_lasting(_caller, cpu))
         self._scratch = _Scratch()
         self._reset()
-        os.register_at_fork(after_in_child=self._reset)
+        system.after_fork(self._reset)
 
     def run(self, kernel: int, tasks: int, threads: int, arguments: bytes, library: int) -> None:
         """`library` is the handle of one whose OpenMP threads may serve, or 0."""
@@ -221,7 +220,7 @@ class Pool:
         for word, function in (
             (_Word.ACQUIRE, ctypes.pythonapi.PyThread_acquire_lock),
             (_Word.RELEASE, ctypes.pythonapi.PyThread_release_lock),
-            (_Word.YIELD, ctypes.CDLL(None).sched_yield),
+            (_Word.YIELD, system.yield_function()),
         ):
             self._words[word] = ctypes.cast(function, ctypes.c_void_p).value or 0
 

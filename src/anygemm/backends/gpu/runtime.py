@@ -54,6 +54,8 @@ class Function(NamedTuple):
     shared_bytes: int
     image: bytes = b""
     """Kept for a runtime that reads it late."""
+    waits_for_earlier_kernels: bool = False
+    """Only a kernel that does so may be launched with PDL."""
 
 
 class Parameters:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from functools import cache, lru_cache, partial
 from typing import Any
@@ -14,9 +15,13 @@ from anygemm.backends.gpu.driver import Driver
 from anygemm.backends.gpu.runtime import NO_TIMING, Function, Parameters, Runtime
 from anygemm.backends.nvidia.chip import Nvidia
 from anygemm.backends.nvidia.hopper import TensorMap
+from anygemm.backends.nvidia.instructions import GRIDDEPCONTROL_WAIT
 from anygemm.backends.plan import Derived, Given, Launcher, Recipe, Signature, Step
 from anygemm.lang import llvm
 
+_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_OLDEST_DRIVER = 12000
+"""CUDA 12.0, or R525: the first that takes PTX 8.0."""
 _SM_COUNT, _MAJOR, _MINOR, _SHARED_LIMIT = 16, 75, 76, 97
 _MAX_DYNAMIC_SHARED = 8
 _CLUSTER_DIMENSION, _MAY_START_EARLY = 4, 6
@@ -44,10 +49,10 @@ class _Configuration(ctypes.Structure):
 @cache
 def _runtime() -> Runtime:
     try:
-        library = ctypes.CDLL("libcuda.so.1")
+        library = ctypes.CDLL(_LIBRARY)
     except OSError:
         raise RuntimeError(
-            "device 'cuda' needs NVIDIA's driver (libcuda.so.1); install it"
+            f"device 'cuda' needs NVIDIA's driver ({_LIBRARY}); install it"
         ) from None
 
     def describe(status: int) -> bytes | None:
@@ -77,7 +82,12 @@ class CudaDriver(Driver):
         self._cuda = _runtime()
         if index >= device_count():
             raise ValueError(f"device is cuda:{index}, but there are {device_count()} NVIDIA GPUs")
-        device = self._cuda.result("cuDeviceGet", c_int, index)
+        if (version := self._cuda.result("cuDriverGetVersion", c_int).value) < _OLDEST_DRIVER:
+            raise RuntimeError(
+                f"this NVIDIA driver is for CUDA {version // 1000}.{version % 1000 // 10}, and "
+                "anygemm needs R525 (CUDA 12.0) or newer; upgrade the driver"
+            )
+        self._device = device = self._cuda.result("cuDeviceGet", c_int, index)
         major, minor, cores, shared_limit = (
             self._cuda.result("cuDeviceGetAttribute", c_int, attribute, device).value
             for attribute in (_MAJOR, _MINOR, _SM_COUNT, _SHARED_LIMIT)
@@ -108,7 +118,7 @@ class CudaDriver(Driver):
                 parameters.fill(given)
                 configuration.stream = stream
                 find_context(into_found)
-                if found.value == context:
+                if found.value == context or (found.value and self._is_in_green_context()):
                     status = start(*arguments)
                 else:
                     with self._current():
@@ -119,7 +129,7 @@ class CudaDriver(Driver):
         return launch
 
     def allocate(self, size: int) -> int:
-        with self._current():
+        with self._inside(self._context):
             return int(self._cuda.result("cuMemAlloc_v2", c_uint64, c_size_t(size)).value)
 
     def free(self, pointer: int) -> None:
@@ -144,9 +154,20 @@ class CudaDriver(Driver):
                 self._cuda.call("cuStreamWaitEvent", c_void_p(then), event, 0)
                 self._cuda.call("cuEventDestroy_v2", event)
 
+    def _is_in_green_context(self) -> bool:
+        """A green context is the primary one with fewer SMs, and kernels must keep to those."""
+        find, green = getattr(self._cuda.library, "cuStreamGetGreenCtx", None), c_void_p()
+        if not find or find(None, byref(green)) or not green.value:
+            return False
+        return bool(self._cuda.result("cuCtxGetDevice", c_int).value == self._device.value)
+
+    def _current(self) -> AbstractContextManager[None]:
+        """The null stream differs between contexts, so a green one stays current."""
+        return nullcontext() if self._is_in_green_context() else self._inside(self._context)
+
     @contextmanager
-    def _current(self) -> Iterator[None]:
-        self._cuda.call("cuCtxPushCurrent_v2", self._context)
+    def _inside(self, context: c_void_p) -> Iterator[None]:
+        self._cuda.call("cuCtxPushCurrent_v2", context)
         try:
             yield
         finally:
@@ -161,17 +182,19 @@ class CudaDriver(Driver):
 
     def _load(self, recipe: Recipe) -> Function:
         kernel = recipe.trace()
-        with self._current():
+        with self._inside(self._context):
             module = self._cuda.result("cuModuleLoadData", c_void_p, llvm.assembly(kernel).encode())
             handle = self._cuda.result(
                 "cuModuleGetFunction", c_void_p, module, kernel.name.encode()
             )
             self._cuda.call("cuFuncSetAttribute", handle, _MAX_DYNAMIC_SHARED, kernel.shared_bytes)
-        return Function(handle, Signature.of(kernel), kernel.threads, kernel.shared_bytes)
+        waits = any(op.detail is GRIDDEPCONTROL_WAIT for op in kernel.walk())
+        sizes = kernel.threads, kernel.shared_bytes
+        return Function(handle, Signature.of(kernel), *sizes, waits_for_earlier_kernels=waits)
 
     def _configuration(self, step: Step, function: Function) -> _Configuration:
         wanted = []
-        if step.starts_early and "sm_90" in self.gpu.target.features:
+        if step.starts_early and function.waits_for_earlier_kernels:
             wanted.append(_Attribute(_MAY_START_EARLY, (1,)))
         if step.cluster > 1:
             wanted.append(_Attribute(_CLUSTER_DIMENSION, (step.cluster, 1, 1)))

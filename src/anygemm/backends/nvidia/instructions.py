@@ -157,6 +157,9 @@ def prefetch(start: Pointer, size: Index) -> None:
         ptx("prefetch", text, [], [global_address, i32], needs="sm_90").issue(start, size)
 
 
+GRIDDEPCONTROL_WAIT = ptx("griddepcontrol", "griddepcontrol.wait;", needs="sm_90")
+
+
 def let_next_kernel_start() -> None:
     """It still waits for this one to end before it touches memory."""
     if "sm_90" in current().target.features:
@@ -165,4 +168,4 @@ def let_next_kernel_start() -> None:
 
 def wait_for_earlier_kernels() -> None:
     if "sm_90" in current().target.features:
-        ptx("griddepcontrol", "griddepcontrol.wait;", needs="sm_90").issue()
+        GRIDDEPCONTROL_WAIT.issue()

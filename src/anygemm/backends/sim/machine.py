@@ -46,9 +46,9 @@ def simulate(
     at_once = max(at_once // cluster, 1) * cluster
     arguments = {
         name: arguments[name]
-        if record_bytes
-        else np.full((1, 1, 1), arguments[name], dtype_of(register.type))
-        for name, register, record_bytes in kernel.arguments.values()
+        if declared.record_bytes
+        else np.full((1, 1, 1), arguments[name], dtype_of(declared.register.type))
+        for name, declared in kernel.arguments.items()
     }
     with np.errstate(all="ignore"):
         for first in range(0, blocks, at_once):
@@ -120,8 +120,8 @@ class Wave:
         self._known: dict[int, tuple[list[Any], Array]] = {}
         """Each operation's last operands and result: most are the same at every step."""
         self.values: list[Any] = [None] * blocks.kernel.registers
-        for name, (_, register, _) in blocks.kernel.arguments.items():
-            self.values[register.number] = arguments[name]
+        for name, declared in blocks.kernel.arguments.items():
+            self.values[declared.register.number] = arguments[name]
 
     def execute(self, body: list[Op]) -> Waiting:
         values, known = self.values, self._known
