@@ -405,3 +405,65 @@ def test_save_is_all_or_nothing(tmp_path, monkeypatch):
     ag.save(path, {"first": np.zeros(9), **opened})
     assert opened["x"].tolist() == ag.load(path)["x"].tolist() == [1, 1, 1]
     assert path.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("part", ["smooth_scale", "bias_scale", "lora_a", "rotation.weight"])
+def test_a_layer_has_no_unknown_part(samples, tmp_path, part):
+    arrays = raw(samples / "quark-mxfp4/model.safetensors") | {f"{LAYER}.{part}": np.ones(3)}
+    with pytest.raises(ValueError, match=f"{part}: it does not fit"):
+        ag.load(write(tmp_path, arrays, config_of(samples / "quark-mxfp4")))
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, np.int8])
+@pytest.mark.parametrize("name", ["a.scale", "a.scale_weight", "a.qscale_weight", "a.weight_s"])
+def test_codes_with_scales_but_no_config(tmp_path, name, dtype):
+    plain = {"a.weight": np.ones((4, 4), dtype), "a.bias": np.ones(4), "a_norm.weight": np.ones(4)}
+    assert len(ag.load(write(tmp_path, plain))) == 3
+    with pytest.raises(ValueError, match=r"no config\.json"):
+        ag.load(write(tmp_path, plain | {name: np.ones(1)}))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"quantization_status": "frozen"}, {"sparsity_config": {"format": "dense"}}],
+)
+def test_published_configs(samples, tmp_path, change):
+    sample = samples / "compressed-tensors-mxfp4"
+    loaded = ag.load(write(tmp_path, raw(sample / "model.safetensors"), config_of(sample) | change))
+    assert np.array_equal(loaded[f"{LAYER}.weight"].dequantize(), np.load(sample / "expected.npy"))
+
+
+def test_deepseek_v4s_experts(tmp_path):
+    scales = np.full((2, 2), 128, np.uint8).view(ml_dtypes.float8_e8m0fnu)
+    write(tmp_path, {"w1.weight": np.full((2, 32), 0x32, np.int8), "w1.scale": scales})
+    scheme = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    config = {"expert_dtype": "fp4", "quantization_config": scheme}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert ag.load(tmp_path)["w1.weight"].dequantize().tolist() == [[2, 3] * 32] * 2
+
+
+def test_split_gguf(tmp_path):
+    gguf = pytest.importorskip("gguf")
+    blocks = np.full((4, 36), 0x77, np.uint8)
+    blocks[:, :4] = 0x38
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "llama", split_max_tensors=1)
+    writer.add_tensor("up.weight", blocks, raw_dtype=gguf.GGMLQuantizationType.NVFP4)
+    writer.add_tensor("up.scale", np.float32([0.25]))
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
+    writer.close()
+    first, second = sorted(tmp_path.iterdir())
+    assert all((ag.load(x)["up.weight"].dequantize() == 1.5).all() for x in (first, tmp_path))
+    second.rename(tmp_path / "other.gguf")
+    for path in (first, tmp_path, shutil.copy(first, tmp_path / "renamed.gguf")):
+        with pytest.raises(ValueError, match="missing"):
+            ag.load(path)
+
+
+def test_a_file_that_changes_while_open(tmp_path):
+    for name, value in (("old", 1), ("new", 2)):
+        ag.save(tmp_path / name, {"x": np.full(3, value)})
+    os.utime(tmp_path / "old", (0, 0))
+    opened = ag.load(tmp_path / "old")
+    shutil.copyfile(tmp_path / "new", tmp_path / "old")
+    with pytest.raises(ValueError, match="changed after it was opened"):
+        opened["x"]

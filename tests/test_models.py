@@ -1,7 +1,11 @@
 """Whole models: converting them, loading them here, and loading ours elsewhere."""
 
 import json
+import os
 import runpy
+import signal
+import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -10,7 +14,7 @@ import pytest
 from test_cli import run
 
 import anygemm as ag
-from anygemm.checkpoints import converting, safetensors
+from anygemm.checkpoints import converting, safetensors, selection
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -106,7 +110,8 @@ def test_others_load_what_we_write(llama, format, tmp_path, monkeypatch):
     quantized = {name: x for name, x in ours.items() if isinstance(x, ag.QuantizedTensor)}
     assert len(quantized) == 13
     for name, tensor in quantized.items():
-        assert np.array_equal(tensor.codes(), ag.quantize(original[name], format).codes())
+        if format != "nvfp4" or name.endswith(("o_proj.weight", "down_proj.weight")):
+            assert np.array_equal(tensor.codes(), ag.quantize(original[name], format).codes())
         values = theirs.get_submodule(name.removesuffix(".weight")).weight.detach().float().numpy()
         np.testing.assert_allclose(
             values, tensor.dequantize(), rtol=2**-7 if format == "nvfp4" else 0
@@ -132,15 +137,21 @@ def test_transformers_loads_our_experts(format, tmp_path):
     assert torch.equal(theirs.down_proj, ours.down_proj)
 
 
+WITHOUT_OUR_IMPORT = """
+import sys, pytest, transformers
+for folder in "012":
+    with pytest.raises(ValueError, match="quant_method"):
+        transformers.AutoModelForCausalLM.from_pretrained(f"{sys.argv[1]}/{folder}")
+"""
+
+
 @pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
 def test_transformers_refuses_our_own_layout(kind, tmp_path):
     random_model(kind).save_pretrained(plain := tmp_path / "plain")
     assert "from_pretrained" in run("quantize", plain, tmp_path / "0", "--format", "mxint8")
     agt.from_pretrained(plain, "mxfp4").save_pretrained(tmp_path / "1")
     agt.quantize_(random_model(kind), "mxfp4").save_pretrained(tmp_path / "2")
-    for folder in "012":
-        with pytest.raises(ValueError, match="quant_method"):
-            Auto.from_pretrained(tmp_path / folder)
+    subprocess.run([sys.executable, "-c", WITHOUT_OUR_IMPORT, tmp_path], check=True)
 
 
 def test_a_config_may_name_us_as_its_method(llama, tmp_path):
@@ -275,3 +286,110 @@ def test_chat(capsys):
     model = agt.from_pretrained(name, "mxfp6", dtype=torch.float32)
     plain = with_values_of(model, Auto.from_pretrained(name, dtype=torch.float32))
     torch.testing.assert_close(logits(model), logits(plain), rtol=1e-3, atol=1e-3)
+
+
+def config_of(folder):
+    return json.loads((folder / "config.json").read_text())["quantization_config"]
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_fused_layers_share_a_tensor_scale(kind, tmp_path):
+    model = random_model(kind)
+    model.model.layers[0].self_attn.v_proj.weight.data *= 0.25
+    model.save_pretrained(tmp_path / "plain")
+    arguments = "--format", "nvfp4", "--layout", "compressed-tensors"
+    run("quantize", tmp_path / "plain", tmp_path / "out", *arguments)
+    ours, original = ag.load(tmp_path / "out"), ag.load(tmp_path / "plain")
+    mlp = ("mlp.gate_proj", "mlp.up_proj")
+    mlp = mlp if kind == "llama" else [f"block_sparse_moe.experts.3.w{i}" for i in (1, 3)]
+    for group in ([f"self_attn.{x}_proj" for x in "qkv"], mlp):
+        names = [f"model.layers.0.{x}.weight" for x in group]
+        amax = max(abs(original[name]).max() for name in names)
+        for name in names:
+            assert ours[name].tensor_scale == pytest.approx(amax / (6 * 448), 1e-6)
+            miss = abs(ours[name].dequantize() - original[name]).max()
+            assert miss < 0.2 * abs(original[name]).max()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [("--format", x) for x in ("nvfp4", "mxfp8", "fp8_block")]
+    + [("--skip", x) for x in ("w2", "w3", "down_proj", "1.block_sparse_moe.experts.4.w1")],
+)
+def test_experts_that_transformers_would_misread(arguments, tmp_path):
+    random_model("mixtral").save_pretrained(tmp_path / "plain")
+    report = run("quantize", tmp_path / "plain", out := tmp_path / "out", *arguments)
+    assert "would misread" in report
+    assert "quant_method" not in config_of(out)
+    model, plain = agt.from_pretrained(out), random_model("mixtral")
+    assert isinstance(model.model.layers[1].mlp.experts, agt.Experts)
+    model.save_pretrained(tmp_path / "again")
+    assert torch.equal(logits(agt.from_pretrained(tmp_path / "again")), logits(model))
+    files = {
+        k: torch.tensor(getattr(x, "dequantize", lambda x=x: x)()) for k, x in ag.load(out).items()
+    }
+    close(
+        logits(model),
+        logits(type(plain).from_pretrained(None, config=plain.config, state_dict=files)),
+    )
+
+
+def test_targets_and_ignore_name_the_modules(tmp_path):
+    from compressed_tensors.utils import match_named_modules
+
+    vision = transformers.CLIPVisionConfig(
+        **SMALL, intermediate_size=64, image_size=28, patch_size=14
+    )
+    config = transformers.LlavaConfig(
+        vision_config=vision, text_config=transformers.LlamaConfig(**LLAMA)
+    )
+    model = transformers.LlavaForConditionalGeneration(config)
+    model.save_pretrained(tmp_path / "plain")
+    skips = "--skip", "vision_tower", "--skip", "1.mlp.down_proj"
+    run("quantize", tmp_path / "plain", out := tmp_path / "out", "--format", "fp8_row", *skips)
+    linear = {name for name, x in model.named_modules() if isinstance(x, torch.nn.Linear)}
+    packed = {
+        name for name, x in agt.from_pretrained(out).named_modules() if isinstance(x, agt.Linear)
+    }
+    assert len(packed) == 15 and set(config_of(out)["ignore"]) == linear - packed
+    targets = config_of(out)["config_groups"]["group_0"]["targets"]
+    assert {name for name, _ in match_named_modules(model, targets)} == packed
+
+
+def test_names_alone_choose_what_transformers_would(llama):
+    from anygemm.transformers.selection import by_architecture
+
+    checkpoint, config = ag.load(llama), json.loads((llama / "config.json").read_text())
+    tensors, skip = converting.dense_entries(checkpoint), ["0.mlp"]
+    assert selection.names_tell_all(tensors, config)
+    ours, theirs = selection.by_names(tensors, config, skip), by_architecture(checkpoint, skip)
+    assert ours.modules == theirs.modules and sorted(ours.left) == sorted(theirs.left)
+
+
+def test_the_folder_keeps_its_permissions_and_sub_folders(tmp_path):
+    source, out = tmp_path / "model", tmp_path / "model/out"
+    kept = ["1_Pooling/config.json", "2_Dense/model.safetensors", "adapter_model.safetensors"]
+    for name in (*kept, "onnx/model.onnx", ".git/config", "pytorch_model.bin"):
+        (source / name).parent.mkdir(parents=True, exist_ok=True)
+        (source / name).write_text(name)
+    ag.save(source / "model.safetensors", {"a.weight": np.ones((32, 32), np.float32)})
+    out.mkdir(0o700)
+    assert "onnx, pytorch_model.bin" in run("quantize", source, out)
+    found = {str(x.relative_to(out)) for x in out.rglob("*") if x.is_file()}
+    assert found == {*kept, "config.json", "model.safetensors"} and not (out / "out").exists()
+    assert all((out / name).read_text() == name for name in kept)
+    assert out.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize("name", ["SIGHUP", "SIGTERM"])
+def test_a_signal_leaves_nothing(name, llama, tmp_path, monkeypatch):
+    number = getattr(signal, name)
+    before = signal.signal(number, signal.SIG_DFL)
+    monkeypatch.setattr(os, "fsync", lambda _: signal.raise_signal(number))
+    try:
+        run("quantize", llama, tmp_path / "out", status=128 + number)
+        assert not list(tmp_path.iterdir())
+        signal.signal(number, signal.SIG_IGN)  # as nohup does
+        run("quantize", llama, tmp_path / "out")
+    finally:
+        signal.signal(number, before)

@@ -124,7 +124,7 @@ def test_exported_weights_in_the_first_fp4_layout(hopper):
 
 
 @pytest.mark.gpu
-def test_in_a_cuda_graph():
+def test_in_a_cuda_graph(no_old_graphs):
     model, x = pair(activations="fp8_row")[0].cuda(), torch.randn(4, 70, device="cuda")
     graph = torch.cuda.CUDAGraph()
     with torch.no_grad():
@@ -288,3 +288,106 @@ def test_gradient_beside_a_numpy_operand():
     a = torch.ones(2, 3, dtype=torch.complex128, requires_grad=True)
     ag.gemm(a, np.full((3, 4), 1j)).imag.sum().backward()
     assert (a.grad == 4).all()
+
+
+def test_hooks_and_parametrizations():
+    plain = nn.Sequential(*(nn.Linear(32, 32) for _ in range(4)))
+    nn.utils.parametrizations.weight_norm(plain[1])
+    nn.utils.spectral_norm(plain[2])
+    plain[3].forward = lambda x: x
+    plain[0].register_buffer("gain", torch.tensor(3.0))
+    plain[0].register_forward_pre_hook(lambda layer, inputs: inputs[0] + 1)
+    handle = plain[0].register_forward_hook(lambda layer, inputs, y: layer.gain * y)
+    x, bias = torch.randn(4, 32), plain[0].bias
+    model = agt.quantize_(plain, "mxfp4")
+    assert [isinstance(layer, agt.Linear) for layer in model] == [True, False, False, False]
+    expected = nn.functional.linear(x + 1, model[0].weight.dequantize(), bias)
+    close(model[0](x), 3 * expected)
+    handle.remove()
+    close(model[0](x), expected)
+
+
+def test_a_weight_reads_as_a_tensor_and_a_write_makes_it_dense():
+    for write in (
+        lambda weight: weight.data.mul_(2),
+        lambda weight: weight.data[:].view(-1).mul_(2),
+        lambda weight: weight.detach().mul_(2),
+        lambda weight: setattr(weight, "data", weight * 2),
+    ):
+        layer, x = pair()[0][2], torch.randn(4, 96)
+        values = layer.weight.dequantize()
+        assert torch.equal(layer.weight.float().view(-1) + 0, torch.cat([layer.weight]).view(-1))
+        layer.weight.data.clone().zero_()
+        assert isinstance(layer.weight, ag.QuantizedTensor)
+        write(layer.weight)
+        assert type(layer) is nn.Linear and torch.equal(layer.weight, 2 * values)
+        close(layer(x), x @ (2 * values).T)
+
+
+def right_or_refused(work, expected):
+    try:
+        found = work()
+    except (TypeError, RuntimeError):
+        return
+    close(found, expected)
+
+
+@pytest.mark.parametrize("kind", ["gemm", "layer", "frozen layer"])
+@pytest.mark.filterwarnings("ignore")
+def test_transforms_are_right_or_refused(kind):
+    from torch.autograd import forward_ad
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    layer = agt.Linear(ag.quantize(torch.randn(32, 32), "mxfp8"), torch.zeros(32))
+    layer.requires_grad_(kind == "layer")
+    w, (x, t) = layer.weight.dequantize().T, torch.randn(2, 3, 32)
+
+    def ours(v):
+        return v * v + (ag.gemm(v, w) if kind == "gemm" else layer(v)).sin()
+
+    def dual(f):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(f(forward_ad.make_dual(x, t))).tangent
+
+    for transform in (
+        dual,
+        lambda f: torch.func.jvp(f, (x,), (t,))[1],
+        lambda f: torch.func.grad(lambda v: f(v).sum())(x),
+        lambda f: torch.func.hessian(lambda v: f(v).sum())(x[0]),
+        lambda f: torch.func.vmap(f)(x),
+        lambda f: torch.func.functionalize(f)(x),
+        lambda f: torch.jit.trace(f, x, check_trace=False)(t),
+        lambda f: make_fx(f)(x)(t),
+        lambda f: make_fx(f, pre_dispatch=True)(x)(t),
+        lambda f: [torch.compile(f, backend="aot_eager")(v) for v in (x, t)],
+    ):
+        right_or_refused(lambda f=transform: f(ours), transform(lambda v: v * v + (v @ w).sin()))
+    if kind != "gemm":
+        close(make_fx(ours)(x)(t), ours(t))
+
+
+def test_a_parameter_in_an_epilogue():
+    x, gain = torch.randn(4, 4), nn.Parameter(torch.tensor(2.0))
+    with pytest.raises(TypeError, match="needs a gradient"):
+        ag.gemm(x, x, epilogue=lambda v: v * gain)
+    with torch.no_grad():
+        close(ag.gemm(x, x, epilogue=lambda v: v * gain), 2 * x @ x)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tensors_without_memory():
+    from torch._subclasses import FakeTensorMode
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    x, w = torch.ones(4, 32), ag.quantize(torch.ones(4, 32), "mxfp4")
+    freed, short = x.clone()[1:], x.clone()
+    freed.untyped_storage().resize_(0), short.untyped_storage().resize_(64)
+    fake, masked = FakeTensorMode().from_tensor(x), torch.masked.masked_tensor(x, x > 0)
+    for bad in (freed, short, fake, masked, TwoTensor(x, x), torch._efficientzerotensor(4, 32)):
+        for call in (lambda v: ag.gemm(v, w.T), lambda v: ag.quantize(v, "mxfp4")):
+            with pytest.raises(TypeError, match="memory"):
+                call(bad)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        for call in (lambda: ag.gemm(x, w.T), lambda: ag.gemm(w, w.T), w.dequantize):
+            with pytest.raises(TypeError, match="faked"):
+                call()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -30,9 +31,10 @@ MAX_PATTERN_CHOICES = 8
 
 def layers(tensors: Tensors, config: Any) -> Iterator[Layer]:
     for key in ("transform_config", "sparsity_config", "moe_sparsity_config"):
-        if config.get(key):
+        # Sparse weights that are stored "dense" hold their zeros like any other value.
+        if config.get(key) and config[key].get("format") != "dense":
             raise ValueError(f"{key} is not supported")
-    if (status := config.get("quantization_status", "compressed")) != "compressed":
+    if (status := config.get("quantization_status", "compressed")) not in ("compressed", "frozen"):
         raise ValueError(f"quantization_status is {status!r}; save the model compressed")
     groups = [group for group in (config["config_groups"] or {}).values() if group["weights"]]
     formats = {
@@ -70,7 +72,7 @@ def parts(name: str, tensor: QuantizedTensor) -> Iterator[tuple[str, Array]]:
 
 
 def config_for(format: Format, quantized: Sequence[str], others: Sequence[str]) -> dict[str, Any]:
-    """Both lists are of modules' names."""
+    """Both lists are of modules' names, as transformers has them."""
     key = format.element.name, format.element.bits, format.scale.name
     name = next(name for name, known in _LAYOUTS.items() if known == key)
     rows, length = format.block
@@ -91,8 +93,7 @@ def config_for(format: Format, quantized: Sequence[str], others: Sequence[str]) 
         weights |= {"strategy": "block", "block_structure": [rows, length]}
     if format.scale_dtype == np.uint8:
         weights["scale_dtype"] = "torch.float8_e4m3fn" if format.tensor_scale else "torch.uint8"
-    # "Linear" would take in output layers that are tied to the embeddings, and so not in the file.
-    targets = sorted({rf"re:(.*\.)?{re.escape(_last_words(module))}$" for module in quantized})
+    targets = _targets(quantized, others)
     group = {"format": name, "targets": targets, "weights": weights, "input_activations": None}
     return {
         "quant_method": "compressed-tensors",
@@ -103,9 +104,30 @@ def config_for(format: Format, quantized: Sequence[str], others: Sequence[str]) 
     }
 
 
-def _last_words(module: str) -> str:
-    """From the last part that is no index."""
-    return re.sub(r"^.*\.(?=[^.\d])", "", module)
+def _targets(quantized: Sequence[str], others: Sequence[str]) -> list[str]:
+    """Patterns that match these modules and no other.
+
+    "Linear" would take in a head that is added later. Each pattern is the shortest safe end of a
+    name, since the start depends on the class, or the program, that loads the model.
+    """
+    left = "\n".join(others)
+
+    @cache
+    def is_safe(pattern: str) -> bool:
+        return not re.search(rf"(^|\.){pattern}$", left, re.MULTILINE)
+
+    def target(module: str) -> str:
+        parts = module.split(".")
+        first_index = next((i for i, part in enumerate(parts) if part.isdecimal()), len(parts) - 1)
+        for start in range(first_index, -1, -1):
+            end = parts[start:]
+            general = (r"\d+" if part.isdecimal() else re.escape(part) for part in end)
+            for pattern in (r"\.".join(general), re.escape(".".join(end))):
+                if is_safe(pattern):
+                    return rf"re:(.*\.)?{pattern}$"
+        return module
+
+    return sorted(set(map(target, quantized)))
 
 
 def _data_name(format: Format) -> str:

@@ -7,68 +7,81 @@ import re
 import secrets
 import shutil
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from anygemm.checkpoints import compressed_tensors, folders, native, safetensors
-from anygemm.checkpoints.layer import Array, Layer
-from anygemm.checkpoints.reading import Entry, load
+from anygemm.checkpoints import compressed_tensors, folders, native, safetensors, selection
+from anygemm.checkpoints.layer import Array, Layer, entry_name
+from anygemm.checkpoints.reading import Checkpoint, Entry, load
+from anygemm.checkpoints.selection import Selection
 from anygemm.checkpoints.stored import Stored
 from anygemm.checkpoints.writing import plain_arrays
-from anygemm.formats import Format, blocks, dtypes
-from anygemm.tensor import quantize
+from anygemm.formats import Format, blocks
+from anygemm.tensor import QuantizedTensor, quantize
 
 SHARD_BYTES = 8 << 30
 """Of the original. Writing a shard takes its room on the disk twice, for a moment."""
+LAYOUTS = ("compressed-tensors", "anygemm")
 
-KEPT_DENSE = re.compile(
-    r"embed|emb\.|norm|lm_head|router|relative_attention_bias|rel_pos"
-    r"|(^|\.)(wte|wpe|shared|gate|shared_expert_gate|score|classifier|output|head|decoder)\.weight$"
+_WEIGHTS_AGAIN = re.compile(
+    r"^(model|consolidated).*\.safetensors$"
+    r"|(?<!^adapter_model)\.(bin|pt|pth|ckpt|gguf|onnx|h5|msgpack|ot|tflite|index\.json)$"
 )
-"""Look-up tables, output layers and routers."""
+_EXPERTS_THAT_TRANSFORMERS_READS = ("mxfp4", "mxfp6", "fp8", "fp8_row")
 
-_FUSED_EXPERTS = re.compile(r"experts\.(gate_up|up|down)_proj$")
-_INPUTS_FIRST = re.compile(r"gpt_oss|llama4.*|qwen3_vl_moe.*|gpt2|openai-gpt|imagegpt")
-"""Types of model whose experts, or whose linear layers if they have none, are [K, N]."""
-_NOT_COPIED = re.compile(
-    r"^\.|\.(safetensors|bin|pt|pth|ckpt|gguf|onnx|h5|msgpack|ot|tflite|index\.json)$"
-)
-_CHAT_TEMPLATES = "additional_chat_templates"
-"""The tokenizer's one folder. Others hold the weights again, for other programs."""
+Selector = Callable[[Checkpoint, dict[str, Any], Sequence[str]], Selection]
+"""Chooses the layers, given the model's config and the patterns to skip."""
+
+
+def _by_names(checkpoint: Checkpoint, config: dict[str, Any], skip: Sequence[str]) -> Selection:
+    return selection.by_names(dense_entries(checkpoint), config, skip)
 
 
 class Conversion:
     """Making one checks everything that can be known before any work is done."""
 
     def __init__(
-        self, source: Path, target: Path, format: Format, rule: str | None, skip: Sequence[str]
+        self,
+        source: Path,
+        target: Path,
+        format: Format,
+        rule: str | None,
+        skip: Sequence[str],
+        layout: str | None = None,
+        select: Selector = _by_names,
     ) -> None:
         self.target, self.format, self._rule = target.expanduser(), format, rule
         blocks.check_rule(format, rule)
+        if layout not in (None, *LAYOUTS):
+            raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}")
         self._check_free()
         self.checkpoint = load(source)
         self._folder = source if source.is_dir() else None
         config = (self._folder or source.parent) / "config.json"
         self._config = folders.read_json(config) if config.exists() else {}
-        self._stored = _dense_entries(self.checkpoint.entries, source)
-        left = skipped([_module(x) for x in self._stored], skip)
-        chosen = [x for x in self._stored if is_weight(x) and _module(x) not in left]
-        has_experts = any(_FUSED_EXPERTS.search(x.name) for x in self._stored)
-        inputs_first = _INPUTS_FIRST.fullmatch(str(self._config.get("model_type")))
-        self._turned = {x.name for x in chosen if inputs_first and len(x.shape) == 2 + has_experts}
-        is_plain = not self._turned and all(len(x.shape) == 2 for x in chosen)
-        self.is_compressed_tensors = is_plain and format in compressed_tensors.WRITABLE
-        self.ragged = {
-            x.name
-            for x in chosen
-            if self.is_compressed_tensors and not compressed_tensors.can_hold(format, x.shape[-1])
-        }
+        self._stored = dense_entries(self.checkpoint)
+        self._selection = select(self.checkpoint, self._config, skip)
+        wanted = [x for x in self._stored if x.name in self._selection.modules]
+        ragged = {x.name for x in wanted if not compressed_tensors.can_hold(format, x.shape[-1])}
+        if layout == "compressed-tensors" and (cause := self._cannot_be_held(wanted)):
+            raise ValueError(f"the compressed-tensors layout {cause}")
+        self.reason = "" if layout else self._against_compressed_tensors(wanted, ragged)
+        """Why our own layout was chosen."""
+        self.is_compressed_tensors = layout != "anygemm" and not self.reason
+        self.ragged = ragged if self.is_compressed_tensors else set()
         """Layers that stay as they are, since that layout has no short blocks."""
-        self.chosen = {x.name for x in chosen} - self.ragged
+        self.chosen = set(self._selection.modules) - self.ragged
         if not self.chosen:
             raise ValueError(f"{source} has no linear layer that {format} can hold")
+        plain = self.chosen - self._selection.transposed if format.tensor_scale else ()
+        matrices = [x for x in wanted if x.name in plain and len(x.shape) == 2]
+        self._fused = selection.fused_groups(matrices)
+        self._ready: dict[str, QuantizedTensor] = {}
+        self.not_copied: list[str] = []
 
     @property
     def total_bytes(self) -> int:
@@ -81,9 +94,14 @@ class Conversion:
         partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
         try:
             partial.mkdir()
+            if target.exists():
+                _copy_permissions(target, partial)
             self._copy_the_rest(partial)
+            self._write_config(partial)
             self._write_weights(partial, advance)
             self._check_free()
+            with suppress(FileNotFoundError):  # Windows renames nothing over a folder
+                target.rmdir()
             partial.rename(target)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
@@ -92,19 +110,42 @@ class Conversion:
         if self.target.exists() and not (self.target.is_dir() and not any(self.target.iterdir())):
             raise FileExistsError(f"{self.target} exists already; choose another place")
 
+    def _cannot_be_held(self, wanted: list[Stored]) -> str:
+        if self.format not in compressed_tensors.WRITABLE:
+            return f"has no {self.format}"
+        if self._selection.transposed or any(len(x.shape) != 2 for x in wanted):
+            return "holds only [N, K] matrices"
+        return ""
+
+    def _against_compressed_tensors(self, wanted: list[Stored], ragged: set[str]) -> str:
+        if cause := self._cannot_be_held(wanted):
+            return f"compressed-tensors {cause}"
+        experts, chosen = self._selection.experts, self._selection.modules.keys()
+        if experts & chosen and self.format.name not in _EXPERTS_THAT_TRANSFORMERS_READS:
+            return f"transformers would misread experts in {self.format}"
+        if experts & chosen and (experts - chosen or experts & ragged):
+            return "transformers would misread experts of which only some are quantized"
+        return self._selection.misread
+
     def _copy_the_rest(self, folder: Path) -> None:
-        for file in self._folder.iterdir() if self._folder else ():
-            if file.is_file() and not _NOT_COPIED.search(file.name):
-                shutil.copyfile(file, folder / file.name)
-            elif file.name == _CHAT_TEMPLATES:
-                shutil.copytree(file, folder / file.name)
-        scheme = native.CONFIG | {"format": self.format.name}
+        shards = {x.file.path.name for x in self._stored}
+        for path in sorted(self._folder.iterdir()) if self._folder else ():
+            if path.name.startswith(".") or path.name in (*shards, folders.INDEX):
+                continue
+            is_copy = any(fnmatchcase(path.name, x) for x in folders.COPIES_OF_WEIGHTS)
+            if path.is_file() and not _WEIGHTS_AGAIN.search(path.name):
+                shutil.copyfile(path, folder / path.name)
+            elif path.is_dir() and not is_copy and not path.is_symlink():
+                _copy_folder(path, folder / path.name, self.target.resolve())
+            else:
+                self.not_copied.append(path.name)
+
+    def _write_config(self, folder: Path) -> None:
+        scheme: dict[str, Any] = native.CONFIG | {"format": self.format.name}
         if self.is_compressed_tensors:
-            matrices = [x for x in self._stored if len(x.shape) > 1 and x.name.endswith(".weight")]
-            quantized, others = (
-                [_module(x) for x in matrices if (x.name in self.chosen) == wanted]
-                for wanted in (True, False)
-            )
+            modules = self._selection.modules
+            quantized = [modules[name] for name in self.chosen]
+            others = [*self._selection.left, *(modules[name] for name in sorted(self.ragged))]
             scheme = compressed_tensors.config_for(self.format, quantized, others)
         config = self._config | {"quantization_config": scheme}
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
@@ -125,7 +166,9 @@ class Conversion:
                     yield name, array
                 advance(stored.nbytes)
 
-        metadata = {"format": "pt"} if self.is_compressed_tensors else native.METADATA
+        metadata = {"format": "pt"} if self.is_compressed_tensors else dict(native.METADATA)
+        if self._selection.unused:
+            metadata[native.UNUSED] = json.dumps(self._selection.unused)
         for i, shard in enumerate(shards.values(), 1):
             file = (
                 f"model-{i:05}-of-{len(shards):05}.safetensors"
@@ -138,55 +181,60 @@ class Conversion:
             (folder / folders.INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
     def _converted(self, name: str) -> Iterator[tuple[str, Array]]:
-        values = self.checkpoint[name]
         if name not in self.chosen:
-            return iter([(name, values)])
-        is_experts, is_turned = values.ndim == 3, name in self._turned
-        tensor = quantize(values, self.format, axis=-2 if is_turned else -1, rule=self._rule)
-        scales = tensor.scales()
-        if (
-            np.isnan(scales)
-            if scales.dtype.kind == "f"
-            else scales == blocks.scale_code_limits(self.format.scale)[2]
-        ).any():
-            raise ValueError(f"{name} holds a NaN or an infinity; mend it, or --skip it")
+            return iter([(name, self.checkpoint[name])])
+        if name not in self._ready:
+            self._ready |= self._quantized(self._fused.get(name, [name]))
+        tensor = self._ready.pop(name)
         if self.is_compressed_tensors:
             return compressed_tensors.parts(name, tensor)
-        return plain_arrays(
-            f"{name}.weight" if is_experts else name, tensor.mT if is_turned else tensor
+        return plain_arrays(entry_name(name), tensor)
+
+    def _quantized(self, names: list[str]) -> dict[str, QuantizedTensor]:
+        """As one matrix, so that they share the tensor scale, of which vLLM keeps only one."""
+        parts = [self.checkpoint[name] for name in names]
+        values = parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=np.float32)
+        if names[0] in self._selection.transposed:
+            values = values.mT
+        whole = quantize(values, self.format, rule=self._rule)
+        scales, nan = whole.scales(), blocks.scale_code_limits
+        is_nan = (
+            np.isnan(scales) if scales.dtype.kind == "f" else scales == nan(whole.format.scale)[2]
         )
+        if is_nan.any():
+            raise ValueError(
+                f"{' or '.join(names)} holds a NaN or an infinity; mend it, or --skip it"
+            )
+        if len(parts) == 1:
+            return {names[0]: whole}
+        ends = np.cumsum([len(part) for part in parts]).tolist()
+        return {x: whole[end - len(p) : end] for x, p, end in zip(names, parts, ends, strict=True)}
 
 
-def _dense_entries(entries: dict[str, Entry], source: Path) -> list[Stored]:
+def dense_entries(checkpoint: Checkpoint) -> list[Stored]:
+    entries: dict[str, Entry] = checkpoint.entries
     for name, entry in entries.items():
         if not isinstance(entry, Stored):
             what = f"in {entry.format}" if isinstance(entry, Layer) else "quantized"
-            raise ValueError(f"{source}: {name} is {what} already; start from the original model")
+            raise ValueError(
+                f"{checkpoint.path}: {name} is {what} already; start from the original model"
+            )
     return [entry for entry in entries.values() if isinstance(entry, Stored)]
 
 
-def skipped(layers: Sequence[str], patterns: Sequence[str]) -> set[str]:
-    """A pattern may match any run of whole parts of a layer's name, such as `mlp` or `0.*_proj`."""
-    found: set[str] = set()
-    for pattern in patterns:
-        matches = {x for x in layers if fnmatchcase(f".{x}.weight.", f"*.{pattern}.*")}
-        if not matches:
-            raise ValueError(f"skip has {pattern!r}, which matches no layer's name")
-        found |= matches
-    return found
+def _copy_permissions(source: Path, folder: Path) -> None:
+    if (group := source.stat().st_gid) != folder.stat().st_gid:
+        shutil.chown(folder, group=group)
+    shutil.copystat(source, folder)
 
 
-def is_weight(stored: Stored) -> bool:
-    is_linear = len(stored.shape) == 2 and stored.name.endswith(".weight")
-    is_experts = len(stored.shape) == 3 and _FUSED_EXPERTS.search(stored.name) is not None
-    is_float = stored.dtype in (dtypes.float64, dtypes.float32, *dtypes.HALVES)
-    return (
-        (is_linear or is_experts)
-        and is_float
-        and 0 not in stored.shape
-        and not KEPT_DENSE.search(stored.name)
-    )
-
-
-def _module(stored: Stored) -> str:
-    return stored.name.removesuffix(".weight")
+def _copy_folder(source: Path, copy: Path, output: Path) -> None:
+    """It follows links to files, which the Hub's cache is made of, but not links to folders."""
+    if source.resolve() == output:
+        return
+    copy.mkdir()
+    for path in source.iterdir():
+        if path.is_file() and not path.name.startswith("."):
+            shutil.copyfile(path, copy / path.name)
+        elif path.is_dir() and not path.name.startswith(".") and not path.is_symlink():
+            _copy_folder(path, copy / path.name, output)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from anygemm.checkpoints.layer import E8M0, Layer, Tensors, entry_name, layer, stems
@@ -31,7 +32,8 @@ def layers(tensors: Tensors, config: Any) -> Iterator[Layer]:
                 continue
             if scales.dtype == dtypes.uint8 and config.get("scale_fmt") == "ue8m0":
                 scales = scales._replace(dtype=E8M0)
-            yield layer(entry_name(name), format, data, scales)
+            found = layer(entry_name(name), format, data, scales)
+            yield replace(found, outputs_first=len(data.shape) == 2)
 
 
 def _fp4(name: str, data: Stored, scales: Stored) -> Layer:

@@ -16,6 +16,8 @@ INDEX = "model.safetensors.index.json"
 WEIGHTS = "model.safetensors"
 MAX_SHARDS = 900
 """Each stays open, and a process may usually hold 1024 files."""
+COPIES_OF_WEIGHTS = ("original", "onnx", "openvino", "coreml", "metal", "checkpoint-*")
+"""Sub-folders that hold a model's weights again, for other programs or from its training."""
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -33,29 +35,37 @@ def read_json(path: Path) -> dict[str, Any]:
 def shards(path: Path) -> dict[Path, set[str]]:
     """The files, each with the tensors that an index says it has."""
     if not path.is_dir():
-        return _indexed(path) if path.name.endswith(".index.json") else {path: set()}
-    for pattern in (INDEX, WEIGHTS, "*.safetensors.index.json", "*.safetensors", "*.gguf"):
+        if path.name.endswith(".index.json"):
+            return _indexed(path)
+        return {file: set() for file in (_series(path) if path.suffix == ".gguf" else [path])}
+    # As in transformers, a single file goes before an index, which may be left from an older save.
+    for pattern in (WEIGHTS, INDEX, "*.safetensors.index.json", "*.safetensors", "*.gguf"):
         # Hidden files are an archiver's or an editor's.
         if found := sorted(x for x in path.glob(pattern) if not x.name.startswith(".")):
             if pattern.endswith(".json"):
                 return {file: names for index in found for file, names in _indexed(index).items()}
             check_limit("the number of shards", len(found), MAX_SHARDS)
-            _check_numbering(found)
+            for file in found:
+                _series(file)
             return {file: set() for file in found}
     raise ValueError("it has no .safetensors or .gguf file, and nothing is ever unpickled")
 
 
+def is_hub_name(name: PathLike) -> bool:
+    path = Path(name).expanduser()
+    looks_so = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) is not None
+    return looks_so and not path.exists() and not path.parent.exists()
+
+
 def model_path(name: PathLike) -> Path:
     """A path, or else the name of a model on the Hugging Face Hub, which is then downloaded."""
-    path = Path(name).expanduser()
-    is_name = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)
-    if path.exists() or not is_name or path.parent.exists():
-        return path
+    if not is_hub_name(name):
+        return Path(name).expanduser()
     from huggingface_hub import snapshot_download
 
-    at_top = ["*.safetensors", "*.json", "*.txt", "*.model", "*.tiktoken", "LICENSE*"]
-    wanted, nested = [*at_top, "*.jinja"], [f"*/{pattern}" for pattern in at_top]
-    return Path(snapshot_download(str(name), allow_patterns=wanted, ignore_patterns=nested))
+    wanted = ["*.safetensors", "*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "LICENSE*"]
+    copies = [f"{folder}/*" for folder in COPIES_OF_WEIGHTS]
+    return Path(snapshot_download(str(name), allow_patterns=wanted, ignore_patterns=copies))
 
 
 def _indexed(index: Path) -> dict[Path, set[str]]:
@@ -72,7 +82,16 @@ def _indexed(index: Path) -> dict[Path, set[str]]:
     return {index.parent / shard: names for shard, names in sorted(found.items())}
 
 
-def _check_numbering(files: list[Path]) -> None:
-    for file in files:
-        if (match := re.search(r"-\d+-of-(\d+)$", file.stem)) and int(match[1]) > len(files):
-            raise ValueError(f"{file.name} is one of {int(match[1])} shards, but some are missing")
+def _series(file: Path) -> list[Path]:
+    """All the shards that a name such as `model-00001-of-00003` speaks of."""
+    match = re.fullmatch(r"(.*-)(\d+)(-of-(\d+))", file.stem)
+    if not match:
+        return [file]
+    start, number, end, count = match.groups()
+    check_limit("the number of shards", int(count), MAX_SHARDS)
+    # Some producers count from 0, and some of those give the last number, not the count.
+    named = (file.with_stem(f"{start}{i:0{len(number)}}{end}") for i in range(int(count) + 1))
+    found = [shard for shard in named if shard.exists()]
+    if len(found) < int(count):
+        raise ValueError(f"{file.name} is one of {int(count)} shards, but some are missing")
+    return found

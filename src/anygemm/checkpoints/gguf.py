@@ -74,23 +74,28 @@ _TYPES = {
     39: _MXFP4,
     40: _NVFP4,
 }
-_UINT32, _STRING, _ARRAY = 4, 8, 9
+_UINT16, _UINT32, _STRING, _ARRAY = 2, 4, 8, 9
 _VALUE_BYTES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
 
 
-def read_header(file: File) -> list[Stored | Unreadable]:
-    """A tensor of blocks has a record type, and its shape counts them."""
+def read_header(file: File) -> tuple[list[Stored | Unreadable], int]:
+    """Its tensors, and the number of files that the model is split into.
+
+    A tensor of blocks has a record type, and its shape counts them.
+    """
     header = _Cursor(file)
     _, version, count, fields = header.take("<4sIQQ")
     if version not in (2, 3):
         raise ValueError(f"GGUF version {version} is not supported; little-endian 2 and 3 are")
     check_limit("the number of tensors", count, MAX_TENSORS)
     check_limit("the number of metadata fields", fields, MAX_TENSORS)
-    alignment = 32
+    alignment, files = 32, 1
     for _ in range(fields):
         key, (kind,) = header.string(), header.take("<I")
         if (key, kind) == (b"general.alignment", _UINT32):
             (alignment,) = header.take("<I")
+        elif (key, kind) == (b"split.count", _UINT16):
+            (files,) = header.take("<H")
         else:
             header.skip(kind)
     described = []
@@ -101,7 +106,7 @@ def read_header(file: File) -> list[Stored | Unreadable]:
         described.append((name, shape, kind, offset))
     if alignment.bit_count() != 1:
         raise ValueError(f"general.alignment is {alignment}, which is no power of two")
-    return list(_placed(file, described, header.at + -header.at % alignment, alignment))
+    return list(_placed(file, described, header.at + -header.at % alignment, alignment)), files
 
 
 def layers(tensors: Tensors) -> Iterator[Layer]:

@@ -29,6 +29,8 @@ class Layer:
     shape: Shape
     file: File
     read: Callable[[], QuantizedTensor]
+    outputs_first: bool = True
+    """It is [N, K]. Otherwise it lies as the model's own parameter would in a plain file."""
 
 
 def entry_name(stem: str) -> str:
@@ -56,7 +58,8 @@ def layer(
     byte_types = (dtypes.uint8, E8M0 if format.scale == e8m0 else E4M3)
     _check_type(scales, byte_types if format.scale_dtype == dtypes.uint8 else _FLOAT_SCALES, format)
     grid = format.scales_shape(shape)
-    if not arrange and _without_last_ones(scales.shape) != _without_last_ones(grid):
+    serves_all = format.block == (None, None) and not _without_last_ones(scales.shape)
+    if not (arrange or serves_all) and _without_last_ones(scales.shape) != _without_last_ones(grid):
         raise ValueError(f"{scales.name} is {scales.shape}, but {format} of {shape} needs {grid}")
     if outer:
         _check_type(outer, _FLOAT_SCALES, format)
@@ -64,7 +67,9 @@ def layer(
             raise ValueError(f"{outer.name} is {outer.shape}, but needs one number for each matrix")
 
     def read() -> QuantizedTensor:
-        held = arrange(scales.read()) if arrange else scales.read().reshape(grid)
+        held = (
+            arrange(scales.read()) if arrange else scales.read().reshape(() if serves_all else grid)
+        )
         if format.scale == ue4m3 and (held.view(np.uint8) > 0x80).any():
             raise ValueError(f"{scales.name} holds a negative scale")
         if format.scale_dtype == dtypes.float32:

@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from anygemm.checkpoints.layer import Layer, Tensors, layer, stems
+from anygemm.checkpoints.layer import Array, Layer, Tensors, layer, stems
+from anygemm.checkpoints.stored import Stored
 from anygemm.formats import FORMATS, Format
 
 _FORMATS = {
     "NVFP4": "nvfp4",
     "W4A16_NVFP4": "nvfp4",
     "MXFP4": "mxfp4",
+    "W4A16_MXFP4": "mxfp4",
+    "W4A8_MXFP4_FP8": "mxfp4",
     "MXFP8": "mxfp8",
     "FP8": "fp8",
     "FP8_PER_CHANNEL_PER_TOKEN": "fp8_row",
@@ -19,16 +22,40 @@ _FORMATS = {
 }
 
 
+class _Transposed(Stored):
+    """Its shape is that of its transposed matrices, which is what `read` gives."""
+
+    def read(self) -> Array:
+        return Stored(*_transposed(self)).read().mT
+
+
 def layers(tensors: Tensors, config: Any) -> Iterator[Layer]:
     is_mixed = config["quant_algo"] == "MIXED_PRECISION"
     usual = None if is_mixed or config["quant_algo"] is None else _format(config)
-    for stem in stems(tensors, ".weight_scale"):
-        format = usual or _format(config["quantized_layers"][stem] if is_mixed else config)
-        data, scales = tensors.pop(f"{stem}.weight"), tensors.pop(f"{stem}.weight_scale")
-        outer = tensors.pop(f"{stem}.weight_scale_2") if format.tensor_scale else None
-        if len(scales.shape) == 4 and scales.shape[1::2] == (1, 1):
-            scales = scales._replace(shape=scales.shape[::2])
-        yield layer(f"{stem}.weight", format, data, scales, outer)
+    # Experts that a model holds in one parameter have `_` where a layer has a dot.
+    for joint in "._":
+        for stem in stems(tensors, f"{joint}weight_scale"):
+            format = usual or _format(_listed(stem, config) if is_mixed else config)
+            data = tensors.pop(f"{stem}.weight" if joint == "." else stem)
+            scales = tensors.pop(f"{stem}{joint}weight_scale")
+            outer = tensors.pop(f"{stem}{joint}weight_scale_2") if format.tensor_scale else None
+            if len(scales.shape) == 4 and scales.shape[1::2] == (1, 1):
+                scales = scales._replace(shape=scales.shape[::2])
+            if joint == "_":  # these are [E, K, N]
+                data, scales = (_transposed(x) if len(x.shape) == 3 else x for x in (data, scales))
+            yield layer(f"{stem}.weight", format, data, scales, outer)
+
+
+def _transposed(stored: Stored) -> Stored:
+    *batch, rows, columns = stored.shape
+    return _Transposed(*stored._replace(shape=(*batch, columns, rows)))
+
+
+def _listed(module: str, config: Any) -> Any:
+    """The entry for this module, or for the nearest one that holds it."""
+    parts, listed = module.split("."), config["quantized_layers"]
+    holders = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
+    return listed[next((name for name in holders if name in listed), module)]
 
 
 def _format(entry: Any) -> Format:

@@ -16,11 +16,15 @@ _ELEMENTS = {
     "fp8_e4m3": "e4m3",
     "fp8_e5m2": "e5m2",
 }
+_ONLINE_ROTATIONS = ("online_r1_rotation", "r3", "r4", "online_had")
 
 
 def layers(tensors: Tensors, config: Any) -> Iterator[Layer]:
     if (kind := config["export"]["weight_format"]) != "real_quantized":
         raise ValueError(f"weight_format {kind!r} is not supported; export as 'real_quantized'")
+    for algorithm in config.get("algo_config") or ():
+        if online := [name for name in _ONLINE_ROTATIONS if algorithm.get(name)]:
+            raise ValueError(f"{online[0]} rotates activations at run time, which is not supported")
     by_type = (config.get("layer_type_quant_config") or {}).get("Linear")
     by_name = config.get("layer_quant_config") or {}
     for stem in stems(tensors, ".weight_scale"):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import importlib.util
 import re
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from anygemm.checkpoints import (
     folders,
     gguf,
     gpt_oss,
+    leftovers,
     modelopt,
     native,
     quark,
@@ -45,26 +47,22 @@ _PRODUCERS = {
     "quark": quark.layers,
 }
 _SELF_DESCRIBING = ("anygemm", "torchao")
-_PART_OF_A_SCHEME = re.compile(
-    r"(^|[._])(weight_(packed|scale|global_scale|zero_point|g_idx|qdata)\w*|scale_inv|qweight|qzeros"
-    r"|pre_quant_scale|svdquant\w*|input_rotation|quant_state.*|proj_(blocks|scales)|SCB)$"
-)
-_FOR_ACTIVATIONS = (
-    "input_scale",
-    "input_scale_2",
-    "input_global_scale",
-    "input_zero_point",
-    "activation_scale",
-)
 
 
 class Checkpoint(Mapping[str, Any]):
     """Names to arrays and `QuantizedTensor`s. Each look-up reads the file, and nothing is kept."""
 
-    def __init__(self, path: Path, device: str, library: Library) -> None:
+    def __init__(
+        self, path: Path, device: str, library: Library, files: Sequence[Path] = ()
+    ) -> None:
+        """`files` are the shards, if another program has chosen them."""
         self.path, self._site = path, site(device, library)
         with blaming(path):
-            self.entries = _entries(path)
+            shards = {file: set[str]() for file in files} or folders.shards(path)
+            stored, self.metadata, is_gguf = _headers(shards)
+            self.stored_names = list(stored)
+            """Every name in the files, where a quantized layer has one for each of its parts."""
+            self.entries = _entries(path, stored, self.metadata, is_gguf)
 
     def __repr__(self) -> str:
         return f"<Checkpoint of {len(self)} tensors in {self.path}>"
@@ -102,31 +100,34 @@ def load(path: PathLike, device: Any = "cpu") -> Checkpoint:
     )
 
 
-def _entries(path: Path) -> dict[str, Entry]:
-    entries, metadata, is_gguf = _headers(path)
-    tensors = {name: x for name, x in entries.items() if isinstance(x, Stored)}
-    entries = {name: x for name, x in entries.items() if name not in tensors}
+def _entries(
+    path: Path, stored: dict[str, Entry], metadata: dict[str, str], is_gguf: bool
+) -> dict[str, Entry]:
+    tensors = {name: x for name, x in stored.items() if isinstance(x, Stored)}
+    unreadable = {name: x for name, x in stored.items() if name not in tensors}
     if is_gguf:
-        layers = list(gguf.layers(tensors))
+        layers, method = list(gguf.layers(tensors)), None
     elif "anygemm_format_version" in metadata and (path.is_file() or not _config_path(path)):
         # Whatever else is there was saved as a plain array.
-        return _merged(entries, list(native.layers(tensors)), tensors)
+        return _merged(unreadable, list(native.layers(tensors)), tensors)
     else:
-        layers = _producers_layers(path, tensors, metadata)
-    for layer in layers:
-        for part in _FOR_ACTIVATIONS:
-            tensors.pop(layer.name.removesuffix("weight") + part, None)
-    return _merged(entries, layers, tensors)
+        layers, method = _producers_layers(path, tensors, metadata)
+    leftovers.drop_activation_scales(layers, tensors)
+    leftovers.check(layers, tensors, method)
+    return _merged(unreadable, layers, tensors)
 
 
-def _headers(path: Path) -> tuple[dict[str, Entry], dict[str, str], bool]:
+def _headers(shards: dict[Path, set[str]]) -> tuple[dict[str, Entry], dict[str, str], bool]:
     entries: dict[str, Entry] = {}
-    metadata, is_gguf = dict[str, str](), False
-    for shard, promised in folders.shards(path).items():
+    metadata, is_gguf, splits = dict[str, str](), False, Counter[int]()
+    for shard, promised in shards.items():
         with blaming(shard):
-            file = File(shard)
-            is_gguf = file.read(0, 4).tobytes() == gguf.MAGIC
-            found, more = (gguf.read_header(file), {}) if is_gguf else safetensors.read_header(file)
+            file, more = File(shard), dict[str, str]()
+            if is_gguf := file.read(0, 4).tobytes() == gguf.MAGIC:
+                found, files = gguf.read_header(file)
+                splits[files] += 1
+            else:
+                found, more = safetensors.read_header(file)
             native.check_version(more.get("anygemm_format_version", native.VERSION))
             for entry in found:
                 check_limit("a name's length", len(entry.name), MAX_NAME_LENGTH)
@@ -138,10 +139,16 @@ def _headers(path: Path) -> tuple[dict[str, Entry], dict[str, str], bool]:
                 raise ValueError(f"it lacks {min(missing)}, which the index puts there")
             check_limit("the number of tensors", len(entries), MAX_TENSORS)
             metadata |= more
+    for files, present in splits.items():
+        if present < files:
+            raise ValueError(f"it is split into {files} files, but some are missing or renamed")
     return entries, metadata, is_gguf
 
 
-def _producers_layers(path: Path, tensors: Tensors, metadata: dict[str, str]) -> list[Layer]:
+def _producers_layers(
+    path: Path, tensors: Tensors, metadata: dict[str, str]
+) -> tuple[list[Layer], str | None]:
+    """The layers, and the method that the config names."""
     config_path = _config_path(path)
     config = _quantization(config_path) if config_path else {}
     method = "anygemm" if native.CONFIG.items() <= config.items() else config.get("quant_method")
@@ -154,21 +161,15 @@ def _producers_layers(path: Path, tensors: Tensors, metadata: dict[str, str]) ->
         *torchao.layers(tensors, metadata),
         *gpt_oss.original_layers(tensors),
     ]
+    if method == "anygemm" and not layers and (path / folders.INDEX).exists():
+        raise ValueError(
+            "its config is anygemm's, but model.safetensors is plain; is that an older save?"
+        )
     if config_path and method in _PRODUCERS:
         files = {x.file.path.name for x in tensors.values()}
         with blaming(config_path, f"with {files.pop() if len(files) == 1 else 'its shards'}"):
             layers += _PRODUCERS[method](tensors, config)
-    for name, left in tensors.items():
-        is_bare = method and name.endswith(".weight") and left.dtype.itemsize == 1
-        if is_bare or _PART_OF_A_SCHEME.search(name):
-            cause = (
-                f"it does not fit the {method} scheme: a part is missing or unknown"
-                if method
-                else "it is quantized, but no config.json beside it has a quantization_config"
-            )
-            with blaming(left.file.path, name):
-                raise ValueError(cause)
-    return layers
+    return layers, method
 
 
 def _config_path(path: Path) -> Path | None:
@@ -186,6 +187,8 @@ def _quantization(file: Path) -> dict[str, Any]:
         homes = config, config.get("text_config") or {}
         found = (x.get(key) for x in homes for key in ("quantization_config", "compression_config"))
         chosen = dict(next(filter(None, found), {}))
+        if chosen and "expert_dtype" in config:  # DeepSeek-V4 has it outside
+            chosen.setdefault("expert_dtype", config["expert_dtype"])
         return {"quant_method": "modelopt", **chosen} if "quant_algo" in chosen else chosen
 
 

@@ -13,8 +13,8 @@ import anygemm as ag
 from anygemm import reference
 from anygemm.arrays import view
 from anygemm.bench import Rival, Workload, describe_machine, measure, race
-from anygemm.checkpoints.converting import is_weight
 from anygemm.checkpoints.folders import model_path
+from anygemm.checkpoints.selection import is_weight
 from anygemm.checkpoints.stored import Stored
 from anygemm.cli.output import console, duration, print_results, print_table, size
 from anygemm.dispatch import device_name, to_numpy

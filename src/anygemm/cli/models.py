@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 import math
 import signal
 import sys
 from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -14,8 +17,8 @@ import numpy as np
 from rich.progress import Progress
 from typer import Argument, Option
 
-from anygemm.checkpoints import Checkpoint, load
-from anygemm.checkpoints.converting import Conversion
+from anygemm.checkpoints import Checkpoint, load, selection
+from anygemm.checkpoints.converting import Conversion, dense_entries
 from anygemm.checkpoints.folders import model_path
 from anygemm.checkpoints.layer import Layer
 from anygemm.checkpoints.stored import Stored
@@ -23,7 +26,6 @@ from anygemm.cli.output import console, print_table, size
 from anygemm.formats import FORMATS, as_format, packed_length
 
 BAR_WIDTH = 30
-_EXPERTS_THAT_TRANSFORMERS_READS = ("mxfp4", "mxfp6", "fp8", "fp8_row")
 
 
 def quantize(
@@ -37,18 +39,19 @@ def quantize(
         list[str] | None,
         Option(help="Layers to leave as they are, such as down_proj or 'layers.0.*'; repeatable."),
     ] = None,
+    layout: Annotated[
+        str | None,
+        Option(
+            help="compressed-tensors or anygemm. By default the first, if transformers reads it."
+        ),
+    ] = None,
 ) -> None:
     """Quantize a model's linear layers, a tensor at a time."""
     chosen = as_format(format)
-    conversion = Conversion(model_path(model), out, chosen, rule, skip or ())
-    # So that a polite kill cleans up, as Ctrl-C does.
-    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    try:
-        with Progress(console=console) as progress:
-            task = progress.add_task(f"Quantizing to {format}", total=conversion.total_bytes)
-            conversion.run(lambda count: progress.advance(task, count))
-    finally:
-        signal.signal(signal.SIGTERM, before)
+    conversion = Conversion(model_path(model), out, chosen, rule, skip or (), layout, _select)
+    with _exiting_on_signals(), Progress(console=console) as progress:
+        task = progress.add_task(f"Quantizing to {format}", total=conversion.total_bytes)
+        conversion.run(lambda count: progress.advance(task, count))
     written = sum(file.stat().st_size for file in conversion.target.glob("*.safetensors"))
     layout = "compressed-tensors" if conversion.is_compressed_tensors else "anygemm"
     console.print(
@@ -56,12 +59,17 @@ def quantize(
         f"{size(conversion.total_bytes)} became {size(written)}.",
         soft_wrap=True,
     )
-    has_experts = any(".experts." in name for name in conversion.chosen)
     if not conversion.is_compressed_tensors:
-        console.print("Load it with anygemm.torch.from_pretrained.")
-    elif has_experts and chosen.name not in _EXPERTS_THAT_TRANSFORMERS_READS:
+        because = f", since {conversion.reason}" * bool(conversion.reason)
         console.print(
-            "Load it with anygemm.torch.from_pretrained: transformers misreads its experts."
+            f"Only anygemm reads it{because}. Load it with anygemm.torch.from_pretrained, "
+            "or import anygemm.transformers first.",
+            soft_wrap=True,
+        )
+    if conversion.not_copied:
+        names = ", ".join(map(_printable, conversion.not_copied))
+        console.print(
+            f"Not copied, as links or other copies of the weights: {names}", soft_wrap=True
         )
     if ragged := sorted(conversion.ragged):
         console.print(
@@ -69,6 +77,41 @@ def quantize(
             f"that layout needs whole blocks of {chosen.block_length}.",
             soft_wrap=True,
         )
+
+
+def _select(
+    checkpoint: Checkpoint, config: dict[str, Any], skip: Sequence[str]
+) -> selection.Selection:
+    """transformers knows which tensors are linear layers, and what their modules are called."""
+    tensors = dense_entries(checkpoint)
+    if selection.names_tell_all(tensors, config):
+        return selection.by_names(tensors, config, skip)
+    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        cause = "checking its modules for compressed-tensors needs 'anygemm[transformers]'"
+        return replace(selection.by_names(tensors, config, skip), misread=cause)
+    from anygemm.transformers.selection import by_architecture
+
+    return by_architecture(checkpoint, skip) or selection.by_names(tensors, config, skip)
+
+
+@contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """So that a polite kill or a closed terminal cleans up, as Ctrl-C does; but not under nohup."""
+    numbers = [getattr(signal, x) for x in ("SIGTERM", "SIGHUP", "SIGQUIT") if hasattr(signal, x)]
+    numbers = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+
+    def leave(received: int, frame: object) -> None:
+        for number in numbers:  # a second one must not cut the cleaning short
+            signal.signal(number, signal.SIG_IGN)
+        sys.exit(128 + received)
+
+    for number in numbers:
+        signal.signal(number, leave)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
 
 
 class _Error(NamedTuple):

@@ -9,8 +9,7 @@ except ModuleNotFoundError as error:
 
 from anygemm.torch.experts import Experts
 from anygemm.torch.linear import Linear
-from anygemm.torch.models import quantize_
-from anygemm.torch.pretrained import from_pretrained
+from anygemm.torch.models import dequantize_, from_pretrained, quantize_
 from anygemm.torch.sharding import ShardedLinear
 
-__all__ = ["Experts", "Linear", "ShardedLinear", "from_pretrained", "quantize_"]
+__all__ = ["Experts", "Linear", "ShardedLinear", "dequantize_", "from_pretrained", "quantize_"]

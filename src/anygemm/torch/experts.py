@@ -7,21 +7,32 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from anygemm.torch.linear import Linear
-
 PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
+_LLAMA4 = "transformers.models.llama4.modeling_llama4.Llama4TextExperts"
 
 
 def holds_experts(module: nn.Module) -> bool:
     """transformers describes each module that keeps its experts' weights in 3-D parameters."""
     is_described = all(hasattr(module, x) for x in ("_apply_gate", "is_transposed", "has_gate"))
-    return is_described and isinstance(getattr(module, "down_proj", None), nn.Parameter)
+    weights = [getattr(module, x) for x in PROJECTIONS if hasattr(module, x)]
+    is_whole = len(weights) == 2 and all(isinstance(x, nn.Parameter) for x in weights)
+    return is_whole and (is_described or full_name(type(module)) == _LLAMA4)
+
+
+def full_name(kind: type) -> str:
+    """For telling another library's class without importing it."""
+    return f"{kind.__module__}.{kind.__name__}"
+
+
+def experts_for(original: nn.Module, projections: Mapping[str, nn.Module]) -> Experts:
+    kind = EvenExperts if full_name(type(original)) == _LLAMA4 else Experts
+    return kind(original, projections)
 
 
 class Experts(nn.Module):  # type: ignore[misc]
     """Nothing waits for the routing, so it can be captured in a graph."""
 
-    def __init__(self, original: nn.Module, projections: Mapping[str, Linear]) -> None:
+    def __init__(self, original: nn.Module, projections: Mapping[str, nn.Module]) -> None:
         """The last projection is the one down. Of `original`, only the gating is kept."""
         super().__init__()
         for name in PROJECTIONS:
@@ -41,8 +52,7 @@ class Experts(nn.Module):  # type: ignore[misc]
             experts, torch.arange(self.num_experts + 1, device=experts.device)
         )
         sizes, rows = bounds.diff(), hidden_states[order // picks]
-        ups = [getattr(self, name)(rows, sizes) for name in self._ups]
-        up = ups[0] if len(ups) == 1 else torch.cat(ups, dim=-1)
+        up = self._up(rows, sizes)
         down = self.down_proj(
             gating._apply_gate(up) if gating.has_gate else gating.act_fn(up), sizes
         )
@@ -53,3 +63,17 @@ class Experts(nn.Module):  # type: ignore[misc]
         )
         wide = torch.promote_types(down.dtype, torch.float32)
         return (by_token.to(wide) * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+
+    def _up(self, rows: Tensor, sizes: Tensor) -> Tensor:
+        ups = [getattr(self, name)(rows, sizes) for name in self._ups]
+        return ups[0] if len(ups) == 1 else torch.cat(ups, dim=-1)
+
+
+class EvenExperts(Experts):
+    """Llama 4's, where each expert is given an equal run of the rows."""
+
+    def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
+        rows = hidden_states.flatten(0, -2)
+        sizes = torch.full((self.num_experts,), len(rows) // self.num_experts, device=rows.device)
+        gate, up = self._up(rows, sizes).chunk(2, dim=-1)
+        return self.down_proj(up * self.gating.act_fn(gate), sizes)

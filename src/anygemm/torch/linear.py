@@ -8,11 +8,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from anygemm.arrays import TORCH, to_torch
+from anygemm.arrays import TORCH, has_tangent, is_traced, to_torch
 from anygemm.checkpoints import native
 from anygemm.formats import Format, as_format
 from anygemm.tensor import QuantizedTensor, in_library, quantize
 from anygemm.torch import operators
+from anygemm.torch.dense import DenseExperts, TransposedLinear
+from anygemm.torch.weight import Weight
 
 
 class Linear(nn.Linear):  # type: ignore[misc]
@@ -20,6 +22,14 @@ class Linear(nn.Linear):  # type: ignore[misc]
 
     `activations` names a format to which each input is quantized first.
     """
+
+    _dtype = torch.float32
+    """That of the dense weight that it stands for."""
+    _stays_float32 = False
+    """Its results would overflow the 16 bits that the rest of its model has."""
+    _saves_transposed = False
+    """It stands for GPT-2's kind of layer, whose dense weight is [K, N] in a file."""
+    _is_hf_initialized = True
 
     def __init__(
         self,
@@ -40,6 +50,8 @@ class Linear(nn.Linear):  # type: ignore[misc]
                 f"bias is {tuple(bias.shape)}, but this weight needs {weight.shape[:-1]}"
             )
         self.register_parameter("bias", bias)
+        if bias is not None and bias.dtype.is_floating_point:
+            self._dtype = bias.dtype
 
     @classmethod
     def from_float(
@@ -52,6 +64,7 @@ class Linear(nn.Linear):  # type: ignore[misc]
     ) -> Self:
         """It shares the layer's bias."""
         made = cls(quantize(layer.weight, format, rule=rule), layer.bias, activations=activations)
+        made._dtype = layer.weight.dtype
         return made.train(layer.training)  # type: ignore[no-any-return]
 
     @property
@@ -64,15 +77,36 @@ class Linear(nn.Linear):  # type: ignore[misc]
             raise TypeError(
                 "weight must be a QuantizedTensor of [N, K] or [E, N, K]; see anygemm.quantize"
             )
-        self._weight, self._data = operators.in_torch(weight)
+        held, self._data = operators.in_torch(weight)
+        self._weight = Weight(held, self)
         self._layout = operators.describe(self._weight)
         self.out_features, self.in_features = weight.shape[-2:]
         self._has_experts = weight.ndim == 3
 
+    @property
+    def W_q(self) -> Tensor:
+        """PEFT calls `dequantize` on a layer that has this name, and takes the device from it."""
+        return self._data
+
+    def dequantize(self) -> Tensor:
+        return self._weight.dequantize(self._dtype)
+
+    def become_dense(self, values: Tensor) -> None:
+        """In place, so that whatever holds this layer sees the change."""
+        kind = DenseExperts if self._has_experts else TransposedLinear
+        for name in ("_weight", "_data", "_layout"):
+            delattr(self, name)
+        self.__class__ = kind if self._has_experts or self._saves_transposed else nn.Linear
+        self.register_parameter("weight", nn.Parameter(values.detach(), requires_grad=False))
+        if "_old_forward" in vars(self):  # accelerate keeps the method that it wrapped
+            self._old_forward = type(self).forward.__get__(self)
+
     def forward(self, input: Tensor, group_sizes: Tensor | None = None) -> Tensor:
         """Experts take `group_sizes`, as `grouped_gemm` does."""
         x = autocast(input)
-        return self.multiply(x, self.bias, group_sizes, x.dtype)
+        return self.multiply(
+            x, self.bias, group_sizes, self._dtype if self._stays_float32 else x.dtype
+        )
 
     def multiply(
         self, x: Tensor, bias: Tensor | None, sizes: Tensor | None, dtype: torch.dtype
@@ -82,8 +116,9 @@ class Linear(nn.Linear):  # type: ignore[misc]
                 "group_sizes must be given for a weight of [E, N, K], and only for that"
             )
         needs_gradient = x.requires_grad or (bias is not None and bias.requires_grad)
-        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-        if is_traced or (needs_gradient and torch.is_grad_enabled()):
+        is_compiled = torch.compiler.is_compiling()
+        if is_compiled or is_traced(torch) or (needs_gradient and torch.is_grad_enabled()):
+            _check_no_tangent(x, bias)
             shape = self._layout, self.out_features, False
             return operators.linear(x, self._data, bias, sizes, *shape, self._activations, dtype)
         # Going through PyTorch's dispatcher would take longer than a small product.
@@ -111,7 +146,8 @@ class Linear(nn.Linear):  # type: ignore[misc]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """What `.to()`, `.cuda()` and the like call."""
-        device = TORCH.view(fn(self._data.new_empty(0))).spec.device
+        probe = fn(self._data.new_empty(0, dtype=self._dtype))
+        device, self._dtype = TORCH.view(probe).spec.device, probe.dtype
         if device != self._weight.device:
             self.weight = self._weight.to(device)
         return super()._apply(fn, recurse)
@@ -143,6 +179,14 @@ class Linear(nn.Linear):  # type: ignore[misc]
         super()._load_from_state_dict(
             {k: x for k, x in state.items() if k not in mine}, prefix, *others
         )
+
+
+def _check_no_tangent(*tensors: Tensor | None) -> None:
+    """PyTorch would take an operator's tangent to be zero. Nested transforms hide theirs."""
+    if torch.autograd.forward_ad._current_level >= 0:
+        is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+        if any(x is not None and (has_tangent(x) or is_wrapped(x)) for x in tensors):
+            raise TypeError("a quantized layer has no forward-mode gradients; dequantize it first")
 
 
 def autocast(x: Tensor) -> Tensor:

@@ -1,22 +1,48 @@
-"""Quantizes a model that is in memory."""
+"""Whole models: loading them packed, quantizing them in place, and back."""
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
-from anygemm.checkpoints import native
-from anygemm.checkpoints.converting import skipped
+from anygemm.checkpoints.folders import PathLike
 from anygemm.formats import Format, as_format, blocks
-from anygemm.tensor import quantize
-from anygemm.torch.experts import PROJECTIONS, Experts, holds_experts
-from anygemm.torch.linear import Linear
+from anygemm.formats.dtypes import as_dtype
+from anygemm.torch import replacing
+from anygemm.torch.experts import holds_experts
+from anygemm.torch.projections import is_linear, transformers_models
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_ROUTERS = ("gate", "router", "shared_expert_gate")
+
+def from_pretrained(
+    path: PathLike,
+    format: str | Format | None = None,
+    *,
+    device: Any = "cpu",
+    dtype: torch.dtype | str | None = None,
+    activations: str | Format | None = None,
+    rule: str | None = None,
+    skip: str | Sequence[str] = (),
+    **options: Any,
+) -> Any:
+    """A model from its folder, or its name on the Hub. Its linear layers are never expanded.
+
+    With `format`, the layers that `quantize_` would take are quantized as they are read.
+    `dtype` is that of everything else; by default, the config's. `options` go to transformers.
+    """
+    package = _transformers()
+    wanted = package.AnygemmConfig(format, rule=rule, activations=activations, skip=skip)
+    dtype = None if dtype in (None, "auto") else getattr(torch, as_dtype(dtype, "dtype").name)
+    if (place := str(device).replace("hip", "cuda")) != "cpu":
+        if "device_map" in options:
+            raise ValueError("give device or device_map, not both")
+        options["device_map"] = torch.empty(0, device=place).device
+    return package.pretrained.load(path, wanted, dtype, options)
 
 
 def quantize_(
@@ -29,89 +55,30 @@ def quantize_(
 ) -> Model:
     """Replaces the model's linear layers and experts, one at a time, and returns it.
 
-    Left as they are: a language model's output layer, routers, layers that share their weight
-    with an embedding, and those whose names match a pattern in `skip`.
+    Left as they are: the output layer and task heads, routers, adapters, shared and parametrized
+    weights, and those whose names match a pattern in `skip`.
     """
-    format, activations = as_format(format), activations and as_format(activations)
+    format, activations = as_format(format), as_format(activations) if activations else None
     blocks.check_rule(format, rule)
     if is_linear(model) or holds_experts(model):
         raise TypeError(
             "model is a single layer, which cannot replace itself; use Linear.from_float"
         )
-    names = chosen_modules(model, [skip] if isinstance(skip, str) else skip)
-    for name in names:
-        for parameter in model.get_submodule(name).parameters():
-            if parameter.device.type not in ("cpu", "cuda") or parameter.is_complex():
-                raise ValueError(f"{name} is {parameter.dtype} on {parameter.device}; skip it")
-
-    def layer(weight: Tensor, bias: Tensor | None) -> Linear:
-        return Linear(quantize(weight, format, rule=rule), bias, activations=activations)
-
-    replaced: dict[int, nn.Module] = {}
-    identities = [id(model.get_submodule(name)) for name in names]
-    for name, identity in zip(names, identities, strict=True):
-        old = model.get_submodule(name)
-        if identity not in replaced and holds_experts(old):
-            weights = {x: getattr(old, x) for x in PROJECTIONS if hasattr(old, x)}
-            layers = {
-                x: layer(w.mT if old.is_transposed else w, getattr(old, f"{x}_bias", None))
-                for x, w in weights.items()
-            }
-            replaced[identity] = Experts(old, layers)
-        elif identity not in replaced:
-            replaced[identity] = layer(
-                old.weight.T if is_conv1d(old) else old.weight, old.bias
-            ).train(old.training)
-        model.set_submodule(name, replaced[identity])
-    prepare_for_saving(model)
+    replacing.quantize_layers(model, format, rule, activations, skip)
+    for _, part in transformers_models(model):
+        package = _transformers()
+        package.quantizer.adopt(part, package.AnygemmConfig(format, activations=activations))
     return model
 
 
-def chosen_modules(model: nn.Module, skip: Sequence[str]) -> list[str]:
-    tables = {
-        id(x.weight) for x in model.modules() if isinstance(x, nn.Embedding | nn.EmbeddingBag)
-    }
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    has_experts = {name for name, module in model.named_modules() if hasattr(module, "experts")}
-
-    def is_kept(name: str, module: nn.Module) -> bool:
-        parent, _, last = name.rpartition(".")
-        is_router = last in _ROUTERS and parent in has_experts
-        return module is head or is_router or id(module.weight) in tables
-
-    modules = dict(model.named_modules(remove_duplicate=False))
-    left = skipped(list(modules), skip)
-    return [
-        name
-        for name, module in modules.items()
-        if (holds_experts(module) or (is_linear(module) and not is_kept(name, module)))
-        and name not in left
-    ]
+def dequantize_(model: Model, dtype: torch.dtype | None = None) -> Model:
+    """Makes the model's quantized layers dense, in the type that they stand for, and returns it."""
+    replacing.restore(model, dtype)
+    for _, part in transformers_models(model):
+        _transformers().quantizer.release(part)
+    return model
 
 
-def prepare_for_saving(model: nn.Module) -> None:
-    """Tells transformers' `save_pretrained` of our layers."""
-    for module in model.modules():
-        if "transformers.modeling_utils.PreTrainedModel" not in map(_name_of, type(module).mro()):
-            continue
-        kinds, config = set(map(type, module.modules())), cast(Any, module.config)
-        if Linear in kinds and not getattr(config, "quantization_config", None):
-            config.quantization_config = dict(native.CONFIG)
-        if Experts in kinds:
-            # Otherwise it would cut each part of our experts up, as if it were weights.
-            module._weight_conversions = []
-
-
-def is_linear(module: nn.Module) -> bool:
-    """Other subclasses may compute something else."""
-    is_falcons = _name_of(type(module)) == "transformers.models.falcon.modeling_falcon.FalconLinear"
-    return type(module) is nn.Linear or is_falcons or is_conv1d(module)
-
-
-def is_conv1d(module: nn.Module) -> bool:
-    """GPT-2's linear layer, whose weight is [K, N]."""
-    return _name_of(type(module)) == "transformers.pytorch_utils.Conv1D"
-
-
-def _name_of(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__name__}"
+def _transformers() -> Any:
+    """Imported late, since `anygemm.torch` works without that extra."""
+    return importlib.import_module("anygemm.transformers")

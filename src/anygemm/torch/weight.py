@@ -1,0 +1,119 @@
+"""A layer's `weight`, for the many programs that treat it as a tensor."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from anygemm.tensor import QuantizedTensor
+
+_OF_A_LASTING_TENSOR = ("data_ptr", "untyped_storage", "grad", "requires_grad_", "register_hook")
+
+
+class Weight(QuantizedTensor):
+    """Products with it stay packed. Any other operation gets its values, for that call only.
+
+    Writing to it, as merging an adapter does, makes its layer dense: rounding the new values back
+    to the format would erase a small change.
+    """
+
+    _is_hf_initialized = True
+    """transformers must not fill it with random numbers."""
+
+    def __init__(self, tensor: QuantizedTensor, layer: nn.Module) -> None:
+        self._view, self._layer = tensor._view, weakref.ref(layer)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the dense weight that it stands for."""
+        layer = self._layer()
+        return torch.float32 if layer is None else layer._dtype
+
+    @property
+    def data(self) -> Tensor:
+        layer = self._layer()
+        if layer is not None and isinstance(layer.weight, Tensor):
+            return layer.weight.data
+        # An inference tensor would not count its writes.
+        with torch.inference_mode(False):
+            values = self.dequantize(self.dtype)
+            return _Watched.over(values, _Watch(self, values))
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        layer, values = self._layer(), values.as_subclass(Tensor)
+        if layer is not None and isinstance(layer.weight, Tensor):
+            layer.weight.data = values
+        elif layer is not None:
+            layer.become_dense(values)
+
+    def to(self, *arguments: Any, **options: Any) -> Any:
+        given = (*arguments, *options.values())
+        if any(isinstance(x, torch.dtype | Tensor) for x in given):
+            return self.data.to(*arguments, **options)
+        return super().to(*arguments, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in _OF_A_LASTING_TENSOR or not hasattr(Tensor, name):
+            raise AttributeError(f"a quantized weight has no {name}; dequantize its layer first")
+        return getattr(self.data, name)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, arguments: Any, options: Any = None
+    ) -> Any:
+        product = super().__torch_function__(function, types, arguments, options)
+        if product is not NotImplemented:
+            return product
+        arguments, options = tree_map_only(Weight, lambda x: x.data, (arguments, options or {}))
+        return function(*arguments, **options)
+
+
+def _on_values(name: str) -> Callable[..., Tensor]:
+    return lambda self, *others: getattr(self.data, name)(*others)
+
+
+for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "pow", "neg"):
+    setattr(Weight, f"__{_name}__", _on_values(f"__{_name}__"))
+
+
+class _Watch:
+    def __init__(self, weight: Weight, values: Tensor) -> None:
+        self.weight, self.values, self.version = weight, values, values._version
+
+
+class _Watched(Tensor):  # type: ignore[misc]
+    """A weight's values, or a view of them. The first write hands them to the layer."""
+
+    watch: _Watch
+
+    @staticmethod
+    def over(values: Tensor, watch: _Watch) -> _Watched:
+        watched: _Watched = values.as_subclass(_Watched)
+        watched.watch = watch
+        return watched
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
+        watches = [x.watch for x in tree_leaves((arguments, options)) if isinstance(x, _Watched)]
+
+        def watched(x: Tensor) -> Tensor:
+            views = (w for w in watches if x._base is w.values and type(x) is Tensor)
+            return next((cls.over(x, watch) for watch in views), x)
+
+        with torch._C.DisableTorchFunctionSubclass():
+            # These two give the same memory without making a view of it.
+            if function in (Tensor.detach, Tensor.data.__get__):
+                return arguments[0]
+            result = function(*arguments, **(options or {}))
+            for watch in watches:
+                if watch.values._version != watch.version:
+                    watch.version, watch.weight.data = watch.values._version, watch.values
+            return tree_map_only(Tensor, watched, result)

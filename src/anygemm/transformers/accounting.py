@@ -1,0 +1,79 @@
+"""Every tensor of a quantized checkpoint is used, known to be harmless, or a reason to refuse."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+from anygemm.checkpoints import Checkpoint, leftovers, native
+from anygemm.checkpoints.layer import Layer
+from anygemm.checkpoints.stored import Stored
+from anygemm.transformers.routes import Route, find_routes, skeleton
+
+_BESIDE_THE_MODEL = re.compile(
+    r"(^|\.)((lm_head|pooler|cls|mtp|mtp_layers)\.|(inv_freq|position_ids|masked_bias)$)"
+)
+"""Heads that the model's output does not pass through, and tables that it works out itself."""
+
+
+def unexpected(
+    model: Any, checkpoint: Checkpoint, unused: Sequence[str], transforms: Sequence[Any]
+) -> list[str]:
+    """Those of the unused entries that neither we nor the model's class know to be harmless."""
+    noted = set(json.loads(checkpoint.metadata.get(native.UNUSED, "[]")))
+    patterns = [leftovers.HARMLESS, *(model._keys_to_ignore_on_load_unexpected or ())]
+    renamings = [x for x in transforms if isinstance(x, WeightRenaming)]
+
+    def is_harmless(name: str) -> bool:
+        names = name, rename_source_key(name, renamings, [])[0]
+        return name in noted or any(re.search(x, each) for x in patterns for each in names)
+
+    return [name for name in unused if not is_harmless(name)]
+
+
+def check(model: Any, checkpoint: Checkpoint, routes: dict[str, Route], left: list[str]) -> None:
+    """`left` is what `unexpected` gives."""
+    entries, parameters = checkpoint.entries, model.state_dict()
+    is_quantized = any(isinstance(x, Layer) for x in entries.values())
+    for route in routes.values():
+        stored = [x for x in map(entries.get, route.names) if isinstance(x, Stored)]
+        narrow = [x for x in stored if x.dtype.itemsize == 1 and len(x.shape) > 1]
+        if narrow and route.keeps_matrices and parameters[route.target].is_floating_point():
+            if narrow[0].dtype.kind in "iu" and route.target.endswith(("weight", "_proj")):
+                raise ValueError(
+                    f"{narrow[0].name} holds integers, but no config says what they mean"
+                )
+            is_quantized |= narrow[0].dtype.name.startswith("float8")
+    left = [x for x in left if not _BESIDE_THE_MODEL.search(x) and not _is_extra_layer(model, x)]
+    saved_by = next(iter(model.config.architectures or ()), type(model).__name__)
+    if is_quantized and left and saved_by != type(model).__name__:
+        whole = skeleton(_saved_config(model, checkpoint))
+        transforms = get_model_conversion_mapping(whole)
+        left = unexpected(whole, checkpoint, find_routes(whole, left, transforms)[1], transforms)
+    if is_quantized and left:
+        raise ValueError(
+            f"{left[0]} has no place in {type(model).__name__} ({len(left)} such in all). If it is "
+            "a rotation, a smoothing scale or the like, the weights are wrong without it"
+        )
+
+
+def _saved_config(model: Any, checkpoint: Checkpoint) -> Any:
+    from transformers import AutoConfig
+
+    return AutoConfig.from_pretrained(checkpoint.path, trust_remote_code=False)
+
+
+def _is_extra_layer(model: Any, name: str) -> bool:
+    """One past the model's last, as for predicting further tokens."""
+    match = re.match(r"(.*\blayers)\.(\d+)\.", name)
+    if not match:
+        return False
+    path = match[1].removeprefix(f"{model.base_model_prefix}.")
+    stacks = [x for key, x in model.base_model.named_modules() if key == path]
+    return any(isinstance(x, nn.ModuleList) and int(match[2]) >= len(x) for x in stacks)

@@ -1,0 +1,84 @@
+"""What transformers takes as `quantization_config=`, and what a saved config.json holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from transformers.quantizers import auto
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from anygemm.checkpoints import native
+from anygemm.formats import FORMATS, Format, as_format, blocks
+
+METHOD = "anygemm"
+
+
+@auto.register_quantization_config(METHOD)
+class AnygemmConfig(QuantizationConfigMixin):  # type: ignore[misc]
+    """Quantizes the layers that `anygemm.torch.quantize_` would, as they are read.
+
+    With no format, only the layers that the checkpoint has quantized are packed.
+    """
+
+    def __init__(
+        self,
+        format: str | Format | None = None,
+        *,
+        rule: str | None = None,
+        activations: str | Format | None = None,
+        skip: str | Sequence[str] = (),
+    ) -> None:
+        self.quant_method = METHOD
+        self.format = as_format(format) if format else None
+        self.activations = as_format(activations) if activations else None
+        self.rule, self.skip = rule, [skip] if isinstance(skip, str) else list(skip)
+        if self.format:
+            blocks.check_rule(self.format, rule)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, AnygemmConfig) and vars(self) == vars(other)
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = {"format": _spelled(self.format), "activations": _spelled(self.activations)}
+        fields |= {"rule": self.rule, "skip": self.skip}
+        return native.CONFIG | {name: value for name, value in fields.items() if value}
+
+    @classmethod
+    def from_dict(
+        cls, fields: dict[str, Any], return_unused_kwargs: bool = False, **others: Any
+    ) -> Any:
+        format, activations = (_read(fields.get(name)) for name in ("format", "activations"))
+        made = cls(
+            format, rule=fields.get("rule"), activations=activations, skip=fields.get("skip", ())
+        )
+        return (made, others) if return_unused_kwargs else made
+
+
+def is_ours(fields: dict[str, Any]) -> bool:
+    return native.CONFIG.items() <= fields.items() or fields.get("quant_method") == METHOD
+
+
+def _spelled(format: Format | None) -> Any:
+    if format is None or FORMATS.get(format.name) == format:
+        return format and format.name
+    return [format.element.name, format.scale.name, format.block, format.tensor_scale]
+
+
+def _read(spelled: Any) -> Any:
+    return Format(*spelled) if isinstance(spelled, list) else spelled
+
+
+def _naming_our_method(function: Callable[[dict[str, Any]], Any]) -> Any:
+    def wrapper(fields: dict[str, Any]) -> Any:
+        return function({**fields, "quant_method": METHOD} if is_ours(fields) else fields)
+
+    return staticmethod(wrapper)
+
+
+# Given a `quant_method` that it does not know, transformers goes on with random weights. So our
+# folders name none, which it refuses, and only a process that has come here fills it in.
+auto.AutoHfQuantizer.supports_quant_method = _naming_our_method(
+    auto.AutoHfQuantizer.supports_quant_method
+)
+auto.AutoQuantizationConfig.from_dict = _naming_our_method(auto.AutoQuantizationConfig.from_dict)

@@ -1,0 +1,178 @@
+"""Reads each route's entries for transformers' loader, and keeps the packed ones aside."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.core_model_loading import build_glob_alternation
+
+from anygemm.arrays import TORCH, to_torch
+from anygemm.checkpoints import Checkpoint
+from anygemm.checkpoints.layer import Layer
+from anygemm.formats import Format
+from anygemm.tensor import QuantizedTensor, in_library, quantize
+from anygemm.torch.projections import chosen, is_transposed, projections
+from anygemm.torch.replacing import Pieces
+from anygemm.transformers.config import AnygemmConfig
+from anygemm.transformers.routes import Route
+
+
+class Reader:
+    def __init__(
+        self, model: Any, checkpoint: Checkpoint, wanted: AnygemmConfig, dtype: torch.dtype
+    ) -> None:
+        self.model, self.checkpoint, self.wanted = model, checkpoint, wanted
+        self.projections = projections(model)
+        self.chosen = chosen(model, wanted.skip) if wanted.format else {}
+        self.packed: dict[str, Pieces] = {}
+        self.dequantized: list[str] = []
+        """Entries that are quantized, but that none of our layers can hold."""
+        self._parameters = model.state_dict()
+        kept = list(model._get_dtype_plan(dtype))
+        self._kept_in_float32 = build_glob_alternation(kept)[0] if kept else None
+
+    def format_of(self, route: Route) -> Format | None:
+        """That in which the route's target will be held."""
+        entry = self.checkpoint.entries[route.names[0]]
+        if isinstance(entry, Layer) and route.target in self.projections:
+            return entry.format
+        return self.wanted.format if route.target in self.chosen else None
+
+    def read(self, route: Route, device: torch.device) -> dict[str, Tensor]:
+        """The parameters. A packed one gets a stand-in of its shape, which takes no memory."""
+        place = TORCH.view(torch.empty(0, device=device)).spec.device
+        found: dict[str, Tensor] = {}
+        for target, value in self._values(route, place).items():
+            if isinstance(value, Tensor) and self._is_to_quantize(target, value):
+                value = [self._quantized(value.mT if self._is_transposed(target) else value)]
+            if isinstance(value, Tensor):
+                found[target] = (
+                    value.to(self._dtype(target)) if target in self._parameters else value
+                )
+            else:
+                self.packed[target], shape = value, self._checked_shape(target, value)
+                found[target] = torch.zeros((), dtype=self._dtype(target), device=device).expand(
+                    shape
+                )
+        return found
+
+    def _values(self, route: Route, place: str) -> dict[str, Tensor | Pieces]:
+        entries = [self.checkpoint.entries[name] for name in route.names]
+        layers = [x.name for x in entries if isinstance(x, Layer)]
+        is_projection, target = route.target in self.projections, route.target
+        if route.is_by_layer and target.endswith("_bias"):
+            return {target: torch.cat([self._stacked(route, x, place) for x in route.pieces], -1)}
+        is_packed = is_projection and (bool(layers) or target in self.chosen)
+        if route.keeps_matrices and (
+            is_packed or route.is_by_layer or (layers and self._is_transposed(target))
+        ):
+            pieces = [self._piece(route, names, place) for names in route.pieces]
+            if is_projection and any(isinstance(x, QuantizedTensor) for x in pieces):
+                return {target: pieces}
+            self.dequantized += layers
+            whole = torch.cat([self._dense(x) for x in pieces], -2)
+            return {target: whole.mT.contiguous() if self._is_transposed(target) else whole}
+        can_move = is_projection and route.keeps_rows and len(layers) == len(entries)
+        if can_move and (
+            moved := self._rows_moved(route, {x: self._entry(x, place) for x in layers})
+        ):
+            return moved
+        self.dequantized += layers
+        return dict(route.convert(self.model, lambda name: self._dense(self._entry(name, place))))
+
+    def _entry(self, name: str, place: str) -> Any:
+        found = self.checkpoint[name]
+        if isinstance(found, np.ndarray):
+            return to_torch(found, place)
+        return in_library(found, TORCH, place)
+
+    def _piece(self, route: Route, names: list[str], place: str) -> Any:
+        """As [..., N, K], and quantized if it is to be."""
+        piece, entry = self._stacked(route, names, place), self.checkpoint.entries[names[0]]
+        if isinstance(entry, Layer) and not entry.outputs_first:
+            # Such an entry lies as the plain one would, whose name has no ".weight".
+            piece = piece.mT if self._lies_transposed(route, piece.shape) else piece
+        elif not isinstance(entry, Layer) and route.is_stored_transposed(self.model, piece.shape):
+            piece = piece.mT
+        is_plain = not any(isinstance(self.checkpoint.entries[x], Layer) for x in names)
+        return self._quantized(piece) if is_plain and route.target in self.chosen else piece
+
+    def _lies_transposed(self, route: Route, shape: Sequence[int]) -> bool:
+        shapes = self._parameters[route.target].shape
+        if shape[-1] == shape[-2]:
+            return self._is_transposed(route.target)
+        return (tuple(shape) == tuple(shapes)) == self._is_transposed(route.target)
+
+    def _stacked(self, route: Route, names: list[str], place: str) -> Any:
+        parts = [self._entry(name, place) for name in names]
+        if len(parts) == 1 and parts[0].ndim == self._parameters[route.target].ndim:
+            return parts[0]
+        if len({tuple(x.shape) for x in parts}) > 1:
+            raise ValueError(f"the experts of {route.target} differ in shape")
+        kinds = {(x.format, x.axis) if isinstance(x, QuantizedTensor) else None for x in parts}
+        if len(kinds) > 1 or None in kinds:
+            self.dequantized += [
+                x for x, part in zip(names, parts, strict=True) if not isinstance(part, Tensor)
+            ]
+            return torch.stack([self._dense(x) for x in parts])
+        first = parts[0]
+        data, scales = (
+            torch.stack([x.packed() for x in parts]),
+            torch.stack([x.scales() for x in parts]),
+        )
+        outer = torch.stack([x.tensor_scale for x in parts]) if first.format.tensor_scale else None
+        shape = (len(parts), *first.shape)
+        return QuantizedTensor.from_packed(
+            data, scales, first.format, shape, outer, axis=first.axis
+        )
+
+    def _rows_moved(self, route: Route, parts: dict[str, Any]) -> dict[str, Tensor | Pieces]:
+        """Moves the rows of codes and scales alike. It gives nothing if they cannot go together."""
+        first, *others = parts.values()
+        old, outer = first.format, first.tensor_scale
+        if first.ndim != 2 or any(x.format != old or x.tensor_scale != outer for x in others):
+            return {}
+
+        def scales(name: str) -> Tensor:
+            rows = torch.arange(len(parts[name]), device=parts[name].scales().device)
+            return parts[name].scales()[rows // old.block_rows]
+
+        codes = route.convert(self.model, lambda name: parts[name].codes())
+        grids = route.convert(self.model, scales)
+        format = Format(old.element, old.scale, (1, old.block[1]), old.tensor_scale)
+        found = {x: QuantizedTensor.from_codes(codes[x], grids[x], format, outer) for x in codes}
+        is_held = all(x in self.projections and not self._is_transposed(x) for x in found)
+        return {target: [tensor] for target, tensor in found.items()} if is_held else {}
+
+    def _quantized(self, values: Tensor) -> QuantizedTensor:
+        assert self.wanted.format is not None
+        return quantize(values, self.wanted.format, rule=self.wanted.rule)
+
+    def _dense(self, value: Any) -> Tensor:
+        return value.dequantize() if isinstance(value, QuantizedTensor) else value
+
+    def _is_to_quantize(self, target: str, value: Tensor) -> bool:
+        return target in self.chosen and value.shape == self._parameters[target].shape
+
+    def _is_transposed(self, target: str) -> bool:
+        return is_transposed(self.model.get_submodule(target.rpartition(".")[0]))
+
+    def _dtype(self, target: str) -> torch.dtype:
+        dtype = self._parameters[target].dtype
+        is_kept = self._kept_in_float32 and self._kept_in_float32.search(target)
+        return torch.float32 if is_kept and dtype.is_floating_point else dtype
+
+    def _checked_shape(self, target: str, pieces: Pieces) -> torch.Size:
+        parameter = self._parameters[target]
+        *batch, rows, columns = (parameter.mT if self._is_transposed(target) else parameter).shape
+        for piece in pieces:
+            if tuple(piece.shape) != (*batch, rows / len(pieces), columns):
+                raise ValueError(
+                    f"{target} has {len(pieces)} of {tuple(piece.shape)}, "
+                    f"but the config makes it {(*batch, rows, columns)}"
+                )
+        return parameter.shape
