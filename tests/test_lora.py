@@ -41,8 +41,9 @@ def test_merging_keeps_the_adapter(kind, dora, safe, tmp_path):
     close(logits(Auto.from_pretrained(tmp_path)), expected)
 
 
-def test_a_model_merged_everywhere_is_a_plain_one(tmp_path):
-    model = adapted(agt.quantize_(random_model("llama"), "mxfp4"), "all-linear")
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
+def test_a_model_merged_everywhere_is_a_plain_one(kind, tmp_path):
+    model = adapted(agt.quantize_(random_model(kind), "mxfp4"), "all-linear")
     expected = logits(model)
     model.merge_and_unload().save_pretrained(tmp_path)
     assert "quantization_config" not in (tmp_path / "config.json").read_text()
@@ -78,3 +79,14 @@ def test_task_heads_stay_trainable(kind, task):
     config = transformers.AutoConfig.for_model(kind, **LLAMA)
     model = agt.quantize_(getattr(transformers, f"AutoModelFor{task}").from_config(config), "mxfp6")
     assert len(packed(model)) >= 12 and all(x.startswith(f"{kind}.") for x in packed(model))
+
+
+def test_an_adapter_on_the_experts_parameters(tmp_path):
+    random_model("gpt_oss").save_pretrained(tmp_path)
+    dense = adapted(random_model("gpt_oss"), ["q_proj"], target_parameters=["experts.down_proj"])
+    dense.save_pretrained(tmp_path / "adapter")
+    with pytest.raises(ValueError, match="skip='experts'"):
+        peft.PeftModel.from_pretrained(agt.from_pretrained(tmp_path, "mxfp8"), tmp_path / "adapter")
+    base = agt.from_pretrained(tmp_path, "mxint8", skip="experts")
+    found = logits(peft.PeftModel.from_pretrained(base, tmp_path / "adapter"))
+    assert (found - logits(dense)).norm() < 0.1 * logits(dense).norm()

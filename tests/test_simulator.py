@@ -12,11 +12,12 @@ from anygemm.backends.amd import scaled, weights
 from anygemm.backends.gpu import tiled
 from anygemm.backends.nvidia import shapes
 from anygemm.backends.sim import driver
+from anygemm.backends.sim.machine import SimulationError
 from anygemm.conformance import Case, cases, check
 from anygemm.conformance.trial import Trial
 from anygemm.dispatch import open_device
 from anygemm.formats import Format, NumberType
-from anygemm.kernels import SimulationError, launch
+from anygemm.kernels import launch
 from anygemm.lang import Kernel, barrier, i32, lane, pointer_argument, shared, thread, wave, when
 
 

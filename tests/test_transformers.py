@@ -17,7 +17,7 @@ transformers = pytest.importorskip("transformers")
 import architectures
 from safetensors.torch import load_file, save_file
 from test_cli import run
-from test_models import LLAMA, Auto, close, logits, random_model, with_values_of
+from test_models import LLAMA, TOKENS, Auto, close, logits, random_model, with_values_of
 
 import anygemm.torch as agt
 from anygemm.transformers import AnygemmConfig
@@ -194,6 +194,8 @@ def test_quarks_models(exports):
     ("name", "is_harmless"),
     [
         ("R1.weight", False),
+        ("lm_head.smooth_scale", False),
+        ("model.layers.0.mlp.down_proj.smooth_input_scale", False),
         ("model.layers.0.self_attn.R2.weight", False),
         ("model.layers.0.mlp.down_proj.smooth_scale", False),
         ("model.layers.1.mlp.act_fn.scales", False),
@@ -272,3 +274,31 @@ def test_fused_experts_are_one_entry(exports):
     checkpoint = ag.load(exports / "modelopt-gpt_oss-NVFP4_DEFAULT")
     assert checkpoint["model.layers.0.mlp.experts.down_proj.weight"].shape == (4, 128, 256)
     assert not [name for name in checkpoint if "scale" in name]
+
+
+def test_one_tower_of_a_model(tmp_path):
+    torch.manual_seed(0)
+    tower = LLAMA | {"image_size": 28, "patch_size": 14}
+    model = transformers.CLIPModel(transformers.CLIPConfig(text_config=LLAMA, vision_config=tower))
+    model.save_pretrained(tmp_path / "plain")
+    run("quantize", tmp_path / "plain", tmp_path / "command", "--format", "mxint8")
+    agt.quantize_(model.eval(), "mxint8").save_pretrained(tmp_path / "saved")
+    for name in ("command", "saved"):
+        alone = transformers.CLIPTextModel.from_pretrained(tmp_path / name)
+        close(alone(TOKENS).last_hidden_state, model.text_model(TOKENS).last_hidden_state)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_saving_a_model_that_was_quantized_in_parts(kind, tmp_path):
+    model = random_model(kind)
+    agt.quantize_(model.model.layers[0], "mxfp4", activations="mxfp4")
+    agt.quantize_(model.model.layers[1], "mxfp6")
+    model.save_pretrained(tmp_path / "whole")
+    back = agt.from_pretrained(tmp_path / "whole")
+    assert torch.equal(logits(back), logits(model))
+    assert torch.equal(
+        logits(Auto.from_pretrained(tmp_path / "whole", config=back.config)), logits(model)
+    )
+    back.model.save_pretrained(tmp_path / "base")
+    base = transformers.AutoModel.from_pretrained(tmp_path / "base")
+    assert torch.equal(base(TOKENS).last_hidden_state, model.model(TOKENS).last_hidden_state)

@@ -147,7 +147,7 @@ class Conversion:
             quantized = [modules[name] for name in self.chosen]
             others = [*self._selection.left, *(modules[name] for name in sorted(self.ragged))]
             scheme = compressed_tensors.config_for(self.format, quantized, others)
-        config = self._config | {"quantization_config": scheme}
+        config = _with_scheme(self._config, scheme)
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
     def _write_weights(self, folder: Path, advance: Callable[[int], None]) -> None:
@@ -220,6 +220,13 @@ def dense_entries(checkpoint: Checkpoint) -> list[Stored]:
                 f"{checkpoint.path}: {name} is {what} already; start from the original model"
             )
     return [entry for entry in entries.values() if isinstance(entry, Stored)]
+
+
+def _with_scheme(config: dict[str, Any], scheme: dict[str, Any]) -> dict[str, Any]:
+    """Each tower's config gets it too, since a user may load that tower alone."""
+    towers = {k: x for k, x in config.items() if isinstance(x, dict) and "model_type" in x}
+    inner = {name: _with_scheme(tower, scheme) for name, tower in towers.items()}
+    return config | inner | {"quantization_config": scheme}
 
 
 def _copy_permissions(source: Path, folder: Path) -> None:

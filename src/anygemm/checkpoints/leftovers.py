@@ -11,7 +11,7 @@ from anygemm.formats import dtypes
 
 _OF_ACTIVATIONS = r"input_(global_)?scale(_2)?|input_zero_point|activation_scale"
 _OF_ATTENTION = r"(output|kv|[qkv]|prob|prob_output)_(scale|zero_point)|[kv]_bias"
-HARMLESS = re.compile(rf"(^|[._])({_OF_ACTIVATIONS}|{_OF_ATTENTION})$")
+HARMLESS = re.compile(rf"(^|\.|_proj_)({_OF_ACTIVATIONS}|{_OF_ATTENTION})$")
 """What a producer needs to round activations and the KV cache. We leave those unrounded."""
 
 _PART_OF_A_SCHEME = re.compile(

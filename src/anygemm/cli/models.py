@@ -66,6 +66,8 @@ def quantize(
             "or import anygemm.transformers first.",
             soft_wrap=True,
         )
+    elif chosen.scale_dtype == np.uint8:
+        console.print("Without anygemm, transformers runs this format only with dtype='bfloat16'.")
     if conversion.not_copied:
         names = ", ".join(map(_printable, conversion.not_copied))
         console.print(

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
+NO_ADAPTER = (
+    "this adapter rewrites the experts' parameters, which are packed; load with skip='experts'"
+)
 _LLAMA4 = "transformers.models.llama4.modeling_llama4.Llama4TextExperts"
 
 
@@ -63,6 +67,11 @@ class Experts(nn.Module):  # type: ignore[misc]
         )
         wide = torch.promote_types(down.dtype, torch.float32)
         return (by_token.to(wide) * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        if any(name.startswith((f"{prefix}lora_", f"{prefix}base_layer.")) for name in state):
+            raise ValueError(f"{prefix[:-1]}: {NO_ADAPTER}")
+        super()._load_from_state_dict(state, prefix, *others)
 
     def _up(self, rows: Tensor, sizes: Tensor) -> Tensor:
         ups = [getattr(self, name)(rows, sizes) for name in self._ups]

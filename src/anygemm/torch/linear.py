@@ -41,7 +41,6 @@ class Linear(nn.Linear):  # type: ignore[misc]
         nn.Module.__init__(self)
         self.weight = weight
         self.activations = None if activations is None else as_format(activations)
-        self._activations = operators.format_as_text(self.activations) if self.activations else ""
         if bias is not None and not isinstance(bias, nn.Parameter):
             held = bias if isinstance(bias, Tensor) else to_torch(bias.copy(), weight.device)
             bias = nn.Parameter(held.detach())
@@ -82,6 +81,14 @@ class Linear(nn.Linear):  # type: ignore[misc]
         self._layout = operators.describe(self._weight)
         self.out_features, self.in_features = weight.shape[-2:]
         self._has_experts = weight.ndim == 3
+
+    @property
+    def activations(self) -> Format | None:
+        return operators.format_from_text(self._activations) if self._activations else None
+
+    @activations.setter
+    def activations(self, format: Format | None) -> None:
+        self._activations = operators.format_as_text(format) if format else ""
 
     @property
     def W_q(self) -> Tensor:

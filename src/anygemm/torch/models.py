@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -65,14 +66,16 @@ def quantize_(
             "model is a single layer, which cannot replace itself; use Linear.from_float"
         )
     replacing.quantize_layers(model, format, rule, activations, skip)
-    for _, part in transformers_models(model):
-        package = _transformers()
-        package.quantizer.adopt(part, package.AnygemmConfig(format, activations=activations))
+    # The model may be part of one of transformers', which must then be saved with our config.
+    if "transformers.modeling_utils" in sys.modules:
+        quantizer = _transformers().quantizer
+        for _, part in transformers_models(model):
+            quantizer.adopt(part)
     return model
 
 
 def dequantize_(model: Model, dtype: torch.dtype | None = None) -> Model:
-    """Makes the model's quantized layers dense, in the type that they stand for, and returns it."""
+    """Makes the model's quantized layers dense, and returns it. With `dtype`, all of it is cast."""
     replacing.restore(model, dtype)
     for _, part in transformers_models(model):
         _transformers().quantizer.release(part)

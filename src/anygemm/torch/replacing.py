@@ -99,13 +99,14 @@ def restore(model: nn.Module, dtype: torch.dtype | None) -> None:
     """Makes every quantized layer dense. Experts go back into transformers' own module."""
     for name, module in list(model.named_modules()):
         if isinstance(module, Linear):
-            wanted = module._dtype if dtype is None or module._stays_float32 else dtype
-            module.become_dense(module.weight.dequantize(wanted))
+            module.become_dense(module.weight.dequantize(dtype or module._dtype))
             module.weight.requires_grad = not name.endswith("base_layer")
     for name, module in list(model.named_modules()):
         is_plain = all(isinstance(x, DenseExperts) for x in _layers(module).values())
         if isinstance(module, Experts) and is_plain:
             model.set_submodule(name, _take_over(module, _original_experts(module)))
+    if dtype:
+        model.to(dtype)
 
 
 def _dequantize_state(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

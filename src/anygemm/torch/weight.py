@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -86,6 +87,15 @@ class _Watch:
     def __init__(self, weight: Weight, values: Tensor) -> None:
         self.weight, self.values, self.version = weight, values, values._version
 
+    def hand_over_writes(self) -> None:
+        if self.values._version == self.version:
+            return
+        self.version, layer = self.values._version, self.weight._layer()
+        if layer is not None and layer.weight is self.weight:
+            layer.become_dense(self.values)
+        elif layer is not None and layer.weight.data_ptr() != self.values.data_ptr():
+            raise RuntimeError("this weight has changed since it was read; read it again")
+
 
 class _Watched(Tensor):  # type: ignore[misc]
     """A weight's values, or a view of them. The first write hands them to the layer."""
@@ -114,6 +124,7 @@ class _Watched(Tensor):  # type: ignore[misc]
                 return arguments[0]
             result = function(*arguments, **(options or {}))
             for watch in watches:
-                if watch.values._version != watch.version:
-                    watch.version, watch.weight.data = watch.values._version, watch.values
+                watch.hand_over_writes()
+            if isinstance(result, np.ndarray):  # its writes could not be seen
+                result.flags.writeable = False
             return tree_map_only(Tensor, watched, result)

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import nn
+from transformers import AutoConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-from anygemm.checkpoints import Checkpoint, leftovers, native
+from anygemm.checkpoints import Checkpoint, leftovers, load, native
 from anygemm.checkpoints.layer import Layer
 from anygemm.checkpoints.stored import Stored
+from anygemm.torch.experts import NO_ADAPTER
 from anygemm.transformers.routes import Route, find_routes, skeleton
 
-_BESIDE_THE_MODEL = re.compile(
-    r"(^|\.)((lm_head|pooler|cls|mtp|mtp_layers)\.|(inv_freq|position_ids|masked_bias)$)"
-)
-"""Heads that the model's output does not pass through, and tables that it works out itself."""
+_HEAD = re.compile(r"(.*\.)?(lm_head|pooler|cls\.seq_relationship|cls|mtp|mtp_layers)(?=\.)")
+_WORKED_OUT = re.compile(r"(^|\.)(inv_freq|position_ids|masked_bias)$")
 
 
 def unexpected(
@@ -50,10 +51,12 @@ def check(model: Any, checkpoint: Checkpoint, routes: dict[str, Route], left: li
                     f"{narrow[0].name} holds integers, but no config says what they mean"
                 )
             is_quantized |= narrow[0].dtype.name.startswith("float8")
-    left = [x for x in left if not _BESIDE_THE_MODEL.search(x) and not _is_extra_layer(model, x)]
-    saved_by = next(iter(model.config.architectures or ()), type(model).__name__)
-    if is_quantized and left and saved_by != type(model).__name__:
-        whole = skeleton(_saved_config(model, checkpoint))
+    left = [
+        x
+        for x in left
+        if not (_WORKED_OUT.search(x) or _is_other_head(model, x) or _is_extra_layer(model, x))
+    ]
+    if is_quantized and left and (whole := _class_that_saved(model, checkpoint)):
         transforms = get_model_conversion_mapping(whole)
         left = unexpected(whole, checkpoint, find_routes(whole, left, transforms)[1], transforms)
     if is_quantized and left:
@@ -63,10 +66,25 @@ def check(model: Any, checkpoint: Checkpoint, routes: dict[str, Route], left: li
         )
 
 
-def _saved_config(model: Any, checkpoint: Checkpoint) -> Any:
-    from transformers import AutoConfig
+def check_adapter(folder: Path, packed: Iterable[str]) -> None:
+    """PEFT would pass over an adapter for the experts' own parameters with only a warning."""
+    file = folder / "adapter_model.safetensors"
+    applies = file.exists() and not all(name.endswith(".weight") for name in packed)
+    if applies and any(re.search(r"experts\.(\d+\.|lora_|base_layer\.)", x) for x in load(file)):
+        raise ValueError(NO_ADAPTER)
 
-    return AutoConfig.from_pretrained(checkpoint.path, trust_remote_code=False)
+
+def _class_that_saved(model: Any, checkpoint: Checkpoint) -> Any:
+    """Its skeleton, if the model is of another class, which may have fewer towers or heads."""
+    config = AutoConfig.from_pretrained(checkpoint.path, trust_remote_code=False)
+    is_other = config.architectures and config.architectures[0] != type(model).__name__
+    return skeleton(config) if is_other else None
+
+
+def _is_other_head(model: Any, name: str) -> bool:
+    """A head that this model lacks, so that its output does not pass through it."""
+    head = _HEAD.match(name)
+    return head is not None and not any(x.endswith(head[0]) for x, _ in model.named_modules())
 
 
 def _is_extra_layer(model: Any, name: str) -> bool:

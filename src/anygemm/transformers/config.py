@@ -21,6 +21,9 @@ class AnygemmConfig(QuantizationConfigMixin):  # type: ignore[misc]
     With no format, only the layers that the checkpoint has quantized are packed.
     """
 
+    needs_every_weight = False
+    """transformers starts missing weights at random, as a new head needs. This refuses that."""
+
     def __init__(
         self,
         format: str | Format | None = None,
@@ -33,6 +36,8 @@ class AnygemmConfig(QuantizationConfigMixin):  # type: ignore[misc]
         self.format = as_format(format) if format else None
         self.activations = as_format(activations) if activations else None
         self.rule, self.skip = rule, [skip] if isinstance(skip, str) else list(skip)
+        self.activations_by_layer: dict[str, Format] = {}
+        """A saved model has this if its layers differ."""
         if self.format:
             blocks.check_rule(self.format, rule)
 
@@ -42,6 +47,9 @@ class AnygemmConfig(QuantizationConfigMixin):  # type: ignore[misc]
     def to_dict(self) -> dict[str, Any]:
         fields = {"format": _spelled(self.format), "activations": _spelled(self.activations)}
         fields |= {"rule": self.rule, "skip": self.skip}
+        fields["activations_by_layer"] = {
+            k: _spelled(x) for k, x in self.activations_by_layer.items()
+        }
         return native.CONFIG | {name: value for name, value in fields.items() if value}
 
     @classmethod
@@ -52,10 +60,14 @@ class AnygemmConfig(QuantizationConfigMixin):  # type: ignore[misc]
         made = cls(
             format, rule=fields.get("rule"), activations=activations, skip=fields.get("skip", ())
         )
+        by_layer = fields.get("activations_by_layer", {})
+        made.activations_by_layer = {name: as_format(_read(x)) for name, x in by_layer.items()}
         return (made, others) if return_unused_kwargs else made
 
 
-def is_ours(fields: dict[str, Any]) -> bool:
+def is_ours(fields: Any) -> bool:
+    if not isinstance(fields, dict):
+        return isinstance(fields, AnygemmConfig)
     return native.CONFIG.items() <= fields.items() or fields.get("quant_method") == METHOD
 
 
@@ -71,6 +83,7 @@ def _read(spelled: Any) -> Any:
 
 def _naming_our_method(function: Callable[[dict[str, Any]], Any]) -> Any:
     def wrapper(fields: dict[str, Any]) -> Any:
+        fields = fields.to_dict() if isinstance(fields, AnygemmConfig) else fields
         return function({**fields, "quant_method": METHOD} if is_ours(fields) else fields)
 
     return staticmethod(wrapper)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import gc
 import importlib.util
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig
+from transformers.quantizers import AutoQuantizationConfig
 from transformers.utils import cached_file
 
 from anygemm.checkpoints import folders
@@ -18,6 +20,7 @@ from anygemm.checkpoints.folders import PathLike
 from anygemm.checkpoints.stored import blaming
 from anygemm.transformers.config import AnygemmConfig, is_ours
 from anygemm.transformers.routes import architecture
+from anygemm.transformers.saving import configs
 
 _FOR_THE_HUB = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "token")
 
@@ -54,11 +57,15 @@ def load(
             name, trust_remote_code=False, return_unused_kwargs=True, **options
         )
         options.pop("name_or_path", None)
+    config, wanted.needs_every_weight = copy.deepcopy(config), True
     # Our reader finds the scheme in the files. transformers would call on its producer's quantizer.
-    for home in (config, config.get_text_config(decoder=True)):
-        scheme = vars(home).pop("quantization_config", None)
-        if isinstance(scheme, dict) and is_ours(scheme):
-            wanted.activations = wanted.activations or AnygemmConfig.from_dict(scheme).activations
+    schemes = [vars(each).pop("quantization_config", None) for each in configs(config)]
+    if is_ours(schemes[0]) and not wanted.activations:
+        saved = AutoQuantizationConfig.from_dict(schemes[0])
+        wanted.activations, wanted.activations_by_layer = (
+            saved.activations,
+            saved.activations_by_layer,
+        )
     options |= where | {"use_safetensors": True, "output_loading_info": True}
     model, report = architecture(config).from_pretrained(
         name,
@@ -67,10 +74,6 @@ def load(
         dtype=dtype or config.dtype or torch.float32,
         **options,
     )
-    if missing := sorted(report["missing_keys"]):
-        raise ValueError(
-            f"{name}: it lacks {len(missing)} of the model's weights, such as {missing[0]}"
-        )
     # With this flag transformers refuses `half()` and `float()`, which our layers take.
     vars(model).pop("is_quantized", None)
     return (model, report) if wants_report else model

@@ -8,15 +8,18 @@ stand-ins, and our layers take their modules' places at the end.
 from __future__ import annotations
 
 import copy
+import math
 import re
 import warnings
-from functools import partial
+from collections.abc import Sequence
+from functools import partial, wraps
 from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.core_model_loading import Concatenate, WeightConverter, WeightRenaming
 from transformers.integrations.accelerate import get_device
 from transformers.quantizers import HfQuantizer, register_quantizer
@@ -25,11 +28,11 @@ from anygemm.arrays import NUMPY
 from anygemm.checkpoints import Checkpoint, native
 from anygemm.checkpoints.stored import blaming
 from anygemm.torch import replacing
-from anygemm.torch.linear import Linear
-from anygemm.transformers import accounting
-from anygemm.transformers.config import METHOD, AnygemmConfig, is_ours
+from anygemm.transformers import accounting, saving
+from anygemm.transformers.config import METHOD, AnygemmConfig
 from anygemm.transformers.reading import Reader
 from anygemm.transformers.routes import Route, find_routes
+from anygemm.transformers.saving import packed_layers
 
 _MARK = "<anygemm {}>"
 _ADDED = ("hqq_quantized", "num_parameters", "get_memory_footprint")
@@ -92,7 +95,8 @@ class AnygemmQuantizer(HfQuantizer):  # type: ignore[misc]
         elif wanted.format:  # from a pickle or a state_dict, which transformers has read itself
             rest = wanted.rule, wanted.activations, wanted.skip
             replacing.quantize_layers(model, wanted.format, *rest)
-        adopt(model, wanted)
+        saving.restore_activations(model, wanted)
+        adopt(model)
         return model
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
@@ -101,65 +105,72 @@ class AnygemmQuantizer(HfQuantizer):  # type: ignore[misc]
         return model
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[None, dict[str, str]]:
-        """`save_pretrained` calls this first. Merging an adapter may have left no packed layer."""
-        if not _layers(model):
-            release(model)
-            return None, {}
-        # transformers would rename and cut the parts of a packed weight as if each were a weight.
-        model._weight_conversions = []
         return None, {native.MODULE_NAMES: "true"}
 
 
-def adopt(model: Any, config: AnygemmConfig) -> None:
+def adopt(model: Any) -> None:
     """Tells transformers and PEFT of a model's packed layers, if it has any."""
-    if not _layers(model):
+    if not packed_layers(model):
         release(model)
         return
-    _forget_scheme(model.config)
-    _remove(model, _ADDED)
-    model.config.quantization_config, model.quantization_method = config, METHOD
-    model.hf_quantizer = AnygemmQuantizer(config, pre_quantized=False)
+    saving.record_scheme(model)
+    model.quantization_method = METHOD
+    model.hf_quantizer = AnygemmQuantizer(model.config.quantization_config, pre_quantized=False)
     # PEFT has a fixed list of quantizers to prepare for training, and this flag joins it.
     model.hqq_quantized = True
     # The copy shares the model's modules. Holding the model itself would keep it from being freed.
     twin = copy.copy(model)
+    _remove(twin, _ADDED)
     model.num_parameters = partial(_num_parameters, twin)
     model.get_memory_footprint = partial(_memory_footprint, twin)
 
 
 def release(model: Any) -> None:
     """Undoes `adopt`, so that the model is saved as a plain one."""
-    scheme = getattr(model.config, "quantization_config", None)
-    if isinstance(scheme, AnygemmConfig) or (isinstance(scheme, dict) and is_ours(scheme)):
-        _forget_scheme(model.config)
+    saving.forget_scheme(model.config)
     if vars(model).get("quantization_method") == METHOD:
         _remove(model, (*_ADDED, "hf_quantizer", "quantization_method", "is_quantized"))
 
 
-def _forget_scheme(config: Any) -> None:
-    for home in (config, config.get_text_config(decoder=True)):
-        _remove(home, ["quantization_config"])
-
-
-def _remove(owner: Any, names: Any) -> None:
+def _remove(owner: Any, names: Sequence[str]) -> None:
     for name in names:
         vars(owner).pop(name, None)
 
 
-def _layers(model: nn.Module) -> list[Linear]:
-    return [module for module in model.modules() if isinstance(module, Linear)]
-
-
-def _num_parameters(model: Any, only_trainable: bool = False, **options: Any) -> int:
-    packed = (
-        0 if only_trainable else sum(torch.Size(x.weight.shape).numel() for x in _layers(model))
+def _num_parameters(
+    model: Any, only_trainable: bool = False, exclude_embeddings: bool = False
+) -> int:
+    packed = sum(math.prod(x.weight.shape) for x in packed_layers(model).values())
+    return int(
+        model.num_parameters(only_trainable, exclude_embeddings) + packed * (not only_trainable)
     )
-    return int(type(model).num_parameters(model, only_trainable, **options) + packed)
 
 
 def _memory_footprint(model: Any, return_buffers: bool = True) -> int:
-    packed = sum(layer.weight.nbytes for layer in _layers(model))
-    return int(type(model).get_memory_footprint(model, return_buffers) + packed)
+    packed = sum(layer.weight.nbytes for layer in packed_layers(model).values())
+    return int(model.get_memory_footprint(return_buffers) + packed)
+
+
+_save_pretrained = PreTrainedModel.save_pretrained
+
+
+@wraps(_save_pretrained)
+def _save_as_it_is_now(model: Any, *arguments: Any, **options: Any) -> Any:
+    """Layers may have been packed or merged through a part of the model, unknown to the whole."""
+    if not packed_layers(model):
+        replacing.restore(model, None)
+        release(model)
+        return _save_pretrained(model, *arguments, **options)
+    adopt(model)
+    # transformers would rename and cut the parts of a packed weight as if each were a weight.
+    conversions, model._weight_conversions = getattr(model, "_weight_conversions", None), []
+    try:
+        return _save_pretrained(model, *arguments, **options)
+    finally:
+        model._weight_conversions = conversions
+
+
+PreTrainedModel.save_pretrained = _save_as_it_is_now
 
 
 class _Load:
@@ -178,6 +189,8 @@ class _Load:
         with blaming(checkpoint.path):
             self._unexpected = accounting.unexpected(model, checkpoint, unused, transforms)
             accounting.check(model, checkpoint, self.routes, self._unexpected)
+            if not self.routes:
+                raise ValueError(f"it has none of the weights of {type(model).__name__}")
         # The loader asks for a parameter once it has seen a stored name lead there. It never reads
         # that tensor, so any name will do, and none is left to be reported as unexpected.
         marks = (_MARK.format(i) for i in range(len(self.routes)))
@@ -186,6 +199,7 @@ class _Load:
         return [_Renaming(self._claims), self._converter]
 
     def read(self, target: str, report: Any) -> dict[str, Tensor]:
+        self._report = report
         report.unexpected_keys.update(self._unexpected)
         device = get_device(self._quantizer._device_map or {"": "cpu"}, target)
         with blaming(self.reader.checkpoint.path):
@@ -195,7 +209,13 @@ class _Load:
         # transformers keeps our transforms, and an adapter's tensors pass through them next.
         self._claims.clear()
         self._converter.load = None
-        reader = self.reader
+        reader, missing = self.reader, sorted(self._report.missing_keys)
+        with blaming(reader.checkpoint.path):
+            if missing and wanted.needs_every_weight:
+                raise ValueError(
+                    f"it lacks {len(missing)} of the model's weights, such as {missing[0]}"
+                )
+            accounting.check_adapter(reader.checkpoint.path, reader.packed)
         replacing.replace_all(
             reader.model, list(reader.packed), reader.packed.pop, wanted.activations
         )
