@@ -90,3 +90,11 @@ def test_an_adapter_on_the_experts_parameters(tmp_path):
     base = agt.from_pretrained(tmp_path, "mxint8", skip="experts")
     found = logits(peft.PeftModel.from_pretrained(base, tmp_path / "adapter"))
     assert (found - logits(dense)).norm() < 0.1 * logits(dense).norm()
+
+
+def test_a_layer_that_is_to_be_saved_is_trained():
+    model = agt.quantize_(random_model("llama"), "mxfp6")
+    model = adapted(model, ["q_proj"], modules_to_save=["o_proj"]).train()
+    model(TOKENS, labels=TOKENS).loss.backward()
+    saved = [x for name, x in model.named_parameters() if "o_proj.modules_to_save" in name]
+    assert saved and all(x.grad.abs().max() > 0 for x in saved)

@@ -201,3 +201,10 @@ def autocast(x: Tensor) -> Tensor:
     if torch.is_autocast_enabled(kind) and x.dtype != torch.float64:
         return x.to(torch.get_autocast_dtype(kind))
     return x
+
+
+@nn.modules.module.register_module_module_registration_hook
+def _dequantize_for_training(parent: nn.Module, name: str, layer: nn.Module | None) -> None:
+    """PEFT trains a copy of each of its `modules_to_save`, so their weights must be parameters."""
+    if isinstance(layer, Linear) and name == "original_module":
+        layer.become_dense(layer.dequantize())
