@@ -6,7 +6,7 @@ import anygemm as ag
 from anygemm import reference
 from anygemm.arrays import NUMPY, view
 from anygemm.conformance.cases import CUSTOM_FORMATS
-from anygemm.dispatch import site, to_numpy
+from anygemm.dispatch import context_for, to_numpy
 from anygemm.formats import blocks
 
 EVERY_FORMAT = [*ag.FORMATS.values(), *CUSTOM_FORMATS]
@@ -15,7 +15,7 @@ FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def quantize_on(device, x, format, **options):
-    return ag.quantize(site(device, NUMPY).bring(NUMPY.view(x)), format, **options)
+    return ag.quantize(context_for(device, NUMPY).bring(NUMPY.view(x)), format, **options)
 
 
 def host(array):

@@ -1,7 +1,6 @@
 """Exact, fast matrix multiplication for any number format, from FP64 down to FP4."""
 
 from anygemm.api import explain, gemm, get_num_threads, grouped_gemm, set_num_threads, solutions
-from anygemm.backends.plan import Plan
 from anygemm.checkpoints import load, save
 from anygemm.formats import (
     FORMATS,
@@ -22,6 +21,7 @@ from anygemm.formats import (
     ue5m3,
     unpack,
 )
+from anygemm.runtime.plan import Plan
 from anygemm.tensor import QuantizedTensor, quantize
 
 __version__ = "0.1.0"

@@ -13,13 +13,13 @@ from anygemm import tensor
 from anygemm.arrays import NUMPY, Spec, View, as_numpy, records_gradients, view
 from anygemm.backends import conversions
 from anygemm.backends.cpu.pool import MAX_THREADS
-from anygemm.backends.plan import Given, Plan
 from anygemm.caching import cached_property
-from anygemm.dispatch import cpu_backend, device_name, site, to_numpy
-from anygemm.epilogue import Expression, traced
+from anygemm.dispatch import context_for, cpu_backend, device_name, to_numpy
 from anygemm.formats.dtypes import as_dtype
-from anygemm.operand import Dense, Packed, PackedSpec, Slot, packed_spec_of
-from anygemm.problem import Scalar, check_distinct, check_group_sizes, describe
+from anygemm.problem.describe import Scalar, check_distinct, check_group_sizes, describe
+from anygemm.problem.epilogue import Expression, traced
+from anygemm.problem.operand import Dense, Packed, PackedSpec, Slot, packed_spec_of
+from anygemm.runtime.plan import Given, Plan
 from anygemm.tensor import PackedView, QuantizedTensor
 
 Epilogue = str | Callable[[Any], Any] | None
@@ -79,7 +79,7 @@ def explain(a: Any, b: Any, c: Any = None, **options: Any) -> Plan:
 def solutions(a: Any, b: Any, c: Any = None, **options: Any) -> list[Plan]:
     """Every plan that could run, best first. It takes what `explain` takes."""
     call = _planned(a, b, c, **options)
-    return list(call.site.plans(call.problem))
+    return list(call.context.plans(call.problem))
 
 
 def set_num_threads(n: int) -> None:
@@ -135,41 +135,45 @@ class _Call:
         }
         first = next((s for s in (a, b, c, out) if isinstance(s, Spec)), a)
         # NumPy operands that follow the others to a GPU get their result back as NumPy.
-        self.site = site(_device_of(specs, device), first.library)
-        self.moves = any(spec.device != self.site.device for spec in specs.values())
+        self.context = context_for(_device_of(specs, device), first.library)
+        self.moves = any(spec.device != self.context.device for spec in specs.values())
         self.needs_gradient = any(spec.needs_gradient for spec in specs.values())
-        self._libraries = [s.library for s in specs.values() if s.library.reaches(self.site.device)]
+        self._libraries = [
+            s.library for s in specs.values() if s.library.reaches(self.context.device)
+        ]
         if out:
             check_distinct(out)
         a, b, c, out, sizes, alpha, beta = map(self._arrival, given)
         self.problem, self.shape = describe(
-            a, b, c, out, sizes, alpha, beta, out_dtype, epilogue, self.site.device
+            a, b, c, out, sizes, alpha, beta, out_dtype, epilogue, self.context.device
         )
         self._solution = solution
 
     @cached_property
     def plan(self) -> Plan:
-        for plan in self.site.plans(self.problem):
+        for plan in self.context.plans(self.problem):
             if self._solution in (None, plan.name) or self.problem.is_empty:
                 return plan
-        names = ", ".join(repr(plan.name) for plan in self.site.plans(self.problem))
+        names = ", ".join(repr(plan.name) for plan in self.context.plans(self.problem))
         raise ValueError(f"solution {self._solution!r} cannot run this product; these can: {names}")
 
     @cached_property
     def run(self) -> Callable[[Given], None]:
-        return self.site.runner(self.plan, self._libraries)
+        return self.context.runner(self.plan, self._libraries)
 
     @cached_property
     def allocate(self) -> Callable[[], Any]:
-        return self.site.memory.allocator(self.shape, self.problem.d.dtype, self.site.device)
+        return self.context.memory.allocator(self.shape, self.problem.d.dtype, self.context.device)
 
     def _arrival(self, spec: Any) -> Any:
-        if isinstance(spec, PackedSpec) and spec.device != self.site.device:
+        if isinstance(spec, PackedSpec) and spec.device != self.context.device:
             stored = spec.matrices.stored
-            moved = Packed.new(self.site.backend.layout(stored.layout.format), stored.shape, Slot.B)
+            moved = Packed.new(
+                self.context.backend.layout(stored.layout.format), stored.shape, Slot.B
+            )
             moved = moved.mT if spec.matrices.transposed else moved
-            return packed_spec_of(moved, spec.is_vector, self.site.device, spec.library)
-        return self.site.arrival(spec) if isinstance(spec, Spec) else spec
+            return packed_spec_of(moved, spec.is_vector, self.context.device, spec.library)
+        return self.context.arrival(spec) if isinstance(spec, Spec) else spec
 
 
 _prepared = lru_cache(maxsize=4096)(_Call)
@@ -204,9 +208,15 @@ def _multiply(
         _run_into(call, views, options)
         d.spec.library.note_written(out)
         return out
-    result, place = call.allocate(), call.site
-    call.run((x[1], y[1], z[1], place.memory.pointer(result), groups[1], p[1], p[2], q[1], q[2], 0))
-    return result if place.memory is place.library else place.deliver(place.memory.view(result))
+    result, context = call.allocate(), call.context
+    call.run(
+        (x[1], y[1], z[1], context.memory.pointer(result), groups[1], p[1], p[2], q[1], q[2], 0)
+    )
+    return (
+        result
+        if context.memory is context.library
+        else context.deliver(context.memory.view(result))
+    )
 
 
 def _planned(
@@ -309,15 +319,17 @@ def _run_into(call: _Call, views: list[Any], options: tuple[Any, ...]) -> None:
     if not any(_overlaps(held, out, is_c=i == addend) for i, held in enumerate(views) if i != 3):
         call.run(_given(views, out.pointer))
         return
-    place, spec = call.site, out.spec
-    spare = place.empty(spec.shape, spec.dtype)
+    context, spec = call.context, out.spec
+    spare = context.empty(spec.shape, spec.dtype)
     specs = [spare.spec if i == 3 else held.spec for i, held in enumerate(views)]
     _prepared(*specs, *options).run(_given(views, spare.pointer))
     source, target = (
         Dense.of(held.spec, slot).broadcast((1, 1, *spec.shape))
         for held, slot in ((spare, Slot.A), (out, Slot.D))
     )
-    place.run(conversions.plan([conversions.copy(place.backend, source, target)]), a=spare, d=out)
+    context.run(
+        conversions.plan([conversions.copy(context.backend, source, target)]), a=spare, d=out
+    )
 
 
 def _overlaps(held: Any, out: View, is_c: bool) -> bool:
@@ -339,18 +351,18 @@ def _multiply_moved(
     call: _Call, factors: tuple[Any, Any], views: list[Any], options: tuple[Any, ...], out: Any
 ) -> Any:
     """Copies operands from the host to the device, and the result back."""
-    place, target = call.site, views[3]
+    context, target = call.context, views[3]
     call.plan  # noqa: B018  (a bad solution fails before anything is copied)
-    moved = [place.bring(held) if isinstance(held, View) else held for held in views]
+    moved = [context.bring(held) if isinstance(held, View) else held for held in views]
     for i, factor in enumerate(factors):
         if isinstance(views[i], PackedView):
-            moved[i] = factor.to(place.device)._view
+            moved[i] = factor.to(context.device)._view
     if out is None:
-        moved[3] = place.empty(call.shape, call.problem.d.dtype)
+        moved[3] = context.empty(call.shape, call.problem.d.dtype)
     _run_into(_prepared(*[held.spec for held in moved], *options), moved, options)
     if out is None:
-        return place.deliver(moved[3], to_host=_first_dense(views).spec.device == "cpu")
-    if target.spec.device != place.device:
+        return context.deliver(moved[3], to_host=_first_dense(views).spec.device == "cpu")
+    if target.spec.device != context.device:
         as_numpy(target)[...] = to_numpy(moved[3])
     target.spec.library.note_written(out)
     return out

@@ -13,14 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygemm.arrays import NUMPY, Library, Shape, Spec, View, as_numpy, packed_strides, spec_of
+from anygemm.backends.base import Backend
 from anygemm.backends.cpu.backend import CpuBackend
 from anygemm.backends.cpu.chip import host
 from anygemm.backends.gpu.driver import DeviceMemory, Driver
-from anygemm.backends.plan import Backend, Given, Plan
 from anygemm.formats import dtypes
 from anygemm.formats.dtypes import DType
-from anygemm.operand import Slot
-from anygemm.problem import Problem
+from anygemm.problem.gemm import Problem
+from anygemm.problem.operand import Slot
+from anygemm.runtime.plan import Given, Plan
 
 
 def device_name(device: object) -> str:
@@ -56,7 +57,7 @@ def open_device(device: str) -> tuple[Backend, Driver | None, Library]:
     return backend, backend.driver, DeviceMemory(backend.driver, device)
 
 
-class Site:
+class DeviceContext:
     """A device, and the array library that a call's results belong to."""
 
     def __init__(self, device: str, library: Library) -> None:
@@ -76,7 +77,7 @@ class Site:
 
     def runner(self, plan: Plan, others: Sequence[Library] = ()) -> Callable[[Given], None]:
         """Takes a value for each slot; the workspace's is ignored. `others` own some operands."""
-        launchers = [self.backend.launcher(step) for step in plan.steps if step.blocks]
+        launchers = [self.backend.launcher(step) for step in plan.launches if step.blocks]
         memory, driver, find_stream = self.memory, self.driver, self.stream
         allocate = plan.workspace and memory.allocator((plan.workspace,), dtypes.uint8, self.device)
         strangers = [x for x in set(others) if x is not memory and not x.waits and driver]
@@ -146,19 +147,21 @@ class Site:
         return array
 
 
-site = lru_cache(maxsize=None)(Site)
+context_for = lru_cache(maxsize=None)(DeviceContext)
 
 
 def to_numpy(view: View) -> NDArray[Any]:
     """A copy, unless it is on the host."""
     spec = view.spec
-    place = site(spec.device, spec.library)
-    if place.driver is None:
+    context = context_for(spec.device, spec.library)
+    if context.driver is None:
         return as_numpy(view)
     low, high = spec.span
     staged = np.empty(high - low, np.uint8)
     if staged.size:
-        place.driver.download(staged.ctypes.data, view.pointer + low, staged.size, place.stream())
+        context.driver.download(
+            staged.ctypes.data, view.pointer + low, staged.size, context.stream()
+        )
     return as_numpy(View(spec, staged.ctypes.data - low, staged))
 
 

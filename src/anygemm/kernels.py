@@ -9,12 +9,12 @@ import numpy as np
 
 from anygemm.arrays import NUMPY, View, as_numpy, view
 from anygemm.backends.gpu.backend import GpuBackend
-from anygemm.backends.plan import Plan, Recipe, Step
 from anygemm.backends.sim.machine import SimulationError
-from anygemm.dispatch import device_name, open_device, site, to_numpy
+from anygemm.dispatch import context_for, device_name, open_device, to_numpy
 from anygemm.lang import Kernel, Target, Type
 from anygemm.lang.lower import lower
-from anygemm.operand import Slot
+from anygemm.problem.operand import Slot
+from anygemm.runtime.plan import KernelKey, Launch, Plan
 
 __all__ = ["SimulationError", "launch", "target_of"]
 
@@ -39,19 +39,21 @@ def launch(kernel: Kernel, blocks: int, device: str, /, **arguments: Any) -> Non
         raise TypeError(f"{kernel.name} takes {sorted(kernel.arguments)}, not {sorted(arguments)}")
     addresses = [name for name, given in kernel.arguments.items() if given.register.type.is_address]
     arrays = {name: _contiguous(view(arguments[name], name), name) for name in addresses}
-    place = site(device_name(device), next((x.spec.library for x in arrays.values()), NUMPY))
+    context = context_for(
+        device_name(device), next((x.spec.library for x in arrays.values()), NUMPY)
+    )
     for name, array in arrays.items():
-        if array.spec.device not in ("cpu", place.device):
-            raise ValueError(f"{name} is on {array.spec.device}, not {place.device}; move it")
+        if array.spec.device not in ("cpu", context.device):
+            raise ValueError(f"{name} is on {array.spec.device}, not {context.device}; move it")
         _check_type(array, name, kernel.arguments[name].pointees)
     if not device.startswith("sim"):  # the simulator reports this very trace's lines
         kernel = _first_alike(kernel)
-    moved = {name: place.bring(array) for name, array in arrays.items()}
-    step = Step(
-        Recipe(_itself, (kernel,)), blocks, arguments | {n: x.pointer for n, x in moved.items()}
+    moved = {name: context.bring(array) for name, array in arrays.items()}
+    step = Launch(
+        KernelKey(_itself, (kernel,)), blocks, arguments | {n: x.pointer for n, x in moved.items()}
     )
     libraries = [array.spec.library for array in moved.values()]
-    place.runner(Plan(kernel.name, "", (step,)), libraries)((0,) * len(Slot))
+    context.runner(Plan(kernel.name, "", (step,)), libraries)((0,) * len(Slot))
     for name, array in arrays.items():
         if moved[name] is not array and array.spec.library.is_writable(array.owner):
             np.copyto(as_numpy(array), to_numpy(moved[name]))

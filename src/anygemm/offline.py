@@ -6,12 +6,12 @@ import re
 from typing import NamedTuple
 
 from anygemm.arrays import NUMPY, Spec, packed_strides, spec_of
-from anygemm.backends.plan import Plan
-from anygemm.dispatch import Site, site
+from anygemm.dispatch import DeviceContext, context_for
 from anygemm.formats import FORMATS, Format, as_format
 from anygemm.formats.dtypes import as_dtype
-from anygemm.operand import Packed, PackedSpec, Slot
-from anygemm.problem import Scalar, describe
+from anygemm.problem.describe import Scalar, describe
+from anygemm.problem.operand import Packed, PackedSpec, Slot
+from anygemm.runtime.plan import Plan
 
 
 def plans(
@@ -25,11 +25,11 @@ def plans(
     """Best first. `size` is M, N and K; `layouts` has A's and B's, by `r`ows or `c`olumns."""
     if len(layouts) != 2 or set(layouts) - set("rc"):
         raise ValueError(f"layouts must be rr, rc, cr or cc, not {layouts!r}")
-    place, (m, n, k) = site(f"sim:{target}", NUMPY), size
-    left, right = _spec(place, a, (m, k), layouts[0]), _spec(place, b, (k, n), layouts[1])
+    context, (m, n, k) = context_for(f"sim:{target}", NUMPY), size
+    left, right = _spec(context, a, (m, k), layouts[0]), _spec(context, b, (k, n), layouts[1])
     one = Scalar.WHOLE
-    problem, _ = describe(left, right, None, None, None, one, one, out_dtype, None, place.device)
-    return list(place.plans(problem))
+    problem, _ = describe(left, right, None, None, None, one, one, out_dtype, None, context.device)
+    return list(context.plans(problem))
 
 
 class Resources(NamedTuple):
@@ -48,13 +48,13 @@ class Resources(NamedTuple):
 
 
 def _spec(
-    place: Site, kind: str | Format, shape: tuple[int, int], layout: str
+    context: DeviceContext, kind: str | Format, shape: tuple[int, int], layout: str
 ) -> Spec | PackedSpec:
     order = -1 if layout == "c" else 1
     if isinstance(kind, Format) or kind in FORMATS:
-        stored = Packed.new(place.backend.layout(as_format(kind)), shape[::order], Slot.B)
-        return PackedSpec(stored.mT if layout == "c" else stored, False, place.device, NUMPY)
+        stored = Packed.new(context.backend.layout(as_format(kind)), shape[::order], Slot.B)
+        return PackedSpec(stored.mT if layout == "c" else stored, False, context.device, NUMPY)
     dtype = as_dtype(kind, "an operand")
     return spec_of(
-        dtype, shape, packed_strides(shape[::order], dtype.itemsize)[::order], place.device, NUMPY
+        dtype, shape, packed_strides(shape[::order], dtype.itemsize)[::order], context.device, NUMPY
     )

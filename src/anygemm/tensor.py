@@ -14,14 +14,14 @@ import numpy as np
 
 from anygemm.arrays import NUMPY, TORCH, Library, Shape, Spec, View, as_numpy, library_named, view
 from anygemm.backends import conversions
-from anygemm.backends.plan import Given
 from anygemm.caching import cached_property
-from anygemm.dispatch import Site, device_name, site, to_numpy
+from anygemm.dispatch import DeviceContext, context_for, device_name, to_numpy
 from anygemm.formats import Format, as_format, blocks, dtypes, packed_length
 from anygemm.formats.dtypes import DType, as_dtype, listed
-from anygemm.layout import Exponents
-from anygemm.operand import Dense, Packed, PackedSpec, Slot, packed_spec_of
-from anygemm.problem import check_extents
+from anygemm.problem.describe import check_extents
+from anygemm.problem.layout import Exponents
+from anygemm.problem.operand import Dense, Packed, PackedSpec, Slot, packed_spec_of
+from anygemm.runtime.plan import Given
 
 _QUANTIZABLE = (*dtypes.FLOATS, dtypes.int8, dtypes.uint8, dtypes.int32, dtypes.int64)
 
@@ -125,34 +125,36 @@ class QuantizedTensor:
         dtype = as_dtype(dtype, "dtype")
         if dtype not in dtypes.FLOATS:
             raise TypeError(f"dtype is {dtype}; choose one of {listed(dtypes.FLOATS)}")
-        return self._site.deliver(self._read(conversions.dequantize, self.shape, dtype))
+        return self._context.deliver(self._read(conversions.dequantize, self.shape, dtype))
 
     def codes(self) -> Any:
         """A byte for each element."""
-        return self._site.deliver(self._codes())
+        return self._context.deliver(self._codes())
 
     def packed(self) -> Any:
         """The codes as `pack` gives them."""
         bits = self.format.element.bits
-        return self._site.deliver(_repacked(self._site, self._codes(), (8, bits), self.shape[-1]))
+        return self._context.deliver(
+            _repacked(self._context, self._codes(), (8, bits), self.shape[-1])
+        )
 
     def scales(self) -> Any:
         """Bytes or float32s, one for each block."""
-        return self._site.deliver(self._scales())
+        return self._context.deliver(self._scales())
 
     @property
     def tensor_scale(self) -> Any:
         """A float32 for each matrix; None if the format has none."""
         held = self._tensor_scale()
-        return None if held is None else self._site.deliver(held)
+        return None if held is None else self._context.deliver(held)
 
     def to(self, device: Any) -> QuantizedTensor:
         """The same values, laid out for another device."""
-        place = site(device_name(device), self._library)
-        if place.device == self.device:
+        context = context_for(device_name(device), self._library)
+        if context.device == self.device:
             return self
-        parts = [part and place.bring(part) for part in self._parts()]
-        return _assemble(place, *parts, format=self.format, axis=self.axis)
+        parts = [part and context.bring(part) for part in self._parts()]
+        return _assemble(context, *parts, format=self.format, axis=self.axis)
 
     def __getitem__(self, index: Any) -> QuantizedTensor:
         """By integers and slices. Whole matrices are shared; parts of them are copied."""
@@ -204,7 +206,9 @@ class QuantizedTensor:
                 f"data is {held.spec.shape}, but {format} of {shape} packs to {expected}"
             )
         check_extents(shape, "shape")
-        codes = _repacked(site(held.spec.device, held.spec.library), held, (bits, 8), shape[-1])
+        codes = _repacked(
+            context_for(held.spec.device, held.spec.library), held, (bits, 8), shape[-1]
+        )
         return _assemble_checked(codes, held.spec.library, scales, tensor_scale, format, axis)
 
     @property
@@ -216,16 +220,16 @@ class QuantizedTensor:
         return self._view.spec.library
 
     @property
-    def _site(self) -> Site:
-        return site(self.device, self._library)
+    def _context(self) -> DeviceContext:
+        return context_for(self.device, self._library)
 
     def _seen_as(self, matrices: Packed) -> QuantizedTensor:
         return QuantizedTensor(matrices, self._view.owner, self._library, self.ndim == 1)
 
     def _read(self, conversion: Callable[..., Any], shape: Shape, dtype: DType) -> View:
-        result = self._site.empty(shape, dtype)
-        step = conversion(self._site.backend, self._matrices, _matrices_of(result.spec, Slot.D))
-        self._site.run(conversions.plan([step]), b=self._view.owner, d=result)
+        result = self._context.empty(shape, dtype)
+        step = conversion(self._context.backend, self._matrices, _matrices_of(result.spec, Slot.D))
+        self._context.run(conversions.plan([step]), b=self._view.owner, d=result)
         return result
 
     def _codes(self) -> View:
@@ -238,19 +242,21 @@ class QuantizedTensor:
     def _tensor_scale(self) -> View | None:
         if not self.format.tensor_scale:
             return None
-        result = self._site.empty(self._matrices.batch, dtypes.float32)
+        result = self._context.empty(self._matrices.batch, dtypes.float32)
         target = Dense.of(result.spec, Slot.D).with_axis(-1).with_axis(-1)
         step = conversions.copy(
-            self._site.backend, conversions.tensor_scales(self._matrices), target
+            self._context.backend, conversions.tensor_scales(self._matrices), target
         )
-        self._site.run(conversions.plan([step]), b=self._view.owner, d=result)
+        self._context.run(conversions.plan([step]), b=self._view.owner, d=result)
         return result
 
     def _parts(self) -> tuple[Any, Any, Any]:
         return self._codes(), self._scales(), self._tensor_scale()
 
     def _host_parts(self) -> tuple[Any, ...]:
-        packed = _repacked(self._site, self._codes(), (8, self.format.element.bits), self.shape[-1])
+        packed = _repacked(
+            self._context, self._codes(), (8, self.format.element.bits), self.shape[-1]
+        )
         parts = (packed, self._scales(), self._tensor_scale())
         data, scales, outer = (part and to_numpy(part).copy() for part in parts)
         return data, scales, self.format, self.shape, outer, self.axis
@@ -272,7 +278,7 @@ class QuantizedTensor:
         picks = [_blocks_of(side, length) for side, length in zip(sides, block, strict=True)]
         codes, scales, outer = self._parts()
         parts = (_sliced(codes, sides, dropped), _sliced(scales, picks, dropped), outer)
-        return _assemble(self._site, *parts, format=format, axis=-1 if dropped else self.axis)
+        return _assemble(self._context, *parts, format=format, axis=-1 if dropped else self.axis)
 
 
 def quantize(
@@ -280,10 +286,10 @@ def quantize(
 ) -> QuantizedTensor:
     """`x` in a block-scaled format, on its own device. Blocks run along `axis`."""
     source = view(x, "x")
-    matrices, allocate, run, place = _quantizer(source.spec, as_format(format), axis, rule)
-    buffer = place.memory.view(allocate())
+    matrices, allocate, run, context = _quantizer(source.spec, as_format(format), axis, rule)
+    buffer = context.memory.view(allocate())
     run((source.pointer, buffer.pointer, *_OTHER_SLOTS))
-    return QuantizedTensor(matrices, buffer, place.library, len(source.spec.shape) == 1)
+    return QuantizedTensor(matrices, buffer, context.library, len(source.spec.shape) == 1)
 
 
 _OTHER_SLOTS = (0,) * (len(Slot) - 2)
@@ -292,15 +298,15 @@ _OTHER_SLOTS = (0,) * (len(Slot) - 2)
 @lru_cache(maxsize=1024)
 def _quantizer(
     spec: Spec, format: Format, axis: int, rule: str | None
-) -> tuple[Packed, Callable[[], Any], Callable[[Given], None], Site]:
+) -> tuple[Packed, Callable[[], Any], Callable[[Given], None], DeviceContext]:
     if spec.dtype not in _QUANTIZABLE:
         raise TypeError(f"x is {spec.dtype}; convert it to one of {listed(_QUANTIZABLE)}")
-    place = site(spec.device, spec.library)
-    matrices = _new_matrices(place, format, spec.shape, axis, "x")
+    context = context_for(spec.device, spec.library)
+    matrices = _new_matrices(context, format, spec.shape, axis, "x")
     rule = blocks.check_rule(format, rule)
-    plan = conversions.quantize(place.backend, _matrices_of(spec, Slot.A), matrices, rule)
-    allocate = place.memory.allocator((matrices.nbytes,), dtypes.uint8, place.device)
-    return matrices, allocate, place.runner(plan), place
+    plan = conversions.quantize(context.backend, _matrices_of(spec, Slot.A), matrices, rule)
+    allocate = context.memory.allocator((matrices.nbytes,), dtypes.uint8, context.device)
+    return matrices, allocate, context.runner(plan), context
 
 
 def in_library(tensor: QuantizedTensor, library: Library, device: str) -> QuantizedTensor:
@@ -319,13 +325,15 @@ def _gemm() -> Callable[..., Any]:
     return sys.modules["anygemm"].gemm  # type: ignore[no-any-return]
 
 
-def _new_matrices(place: Site, format: Format, shape: Shape, axis: int, name: str) -> Packed:
+def _new_matrices(
+    context: DeviceContext, format: Format, shape: Shape, axis: int, name: str
+) -> Packed:
     if not shape:
         raise ValueError(f"{name} is a scalar; give it at least one axis")
     check_extents(shape, name)
     if axis not in (*range(-len(shape), 0)[-2:], *range(len(shape))[-2:]):
         raise ValueError(f"axis must be one of the last two of {name}'s {len(shape)}, not {axis}")
-    layout, full = place.backend.layout(format), (1, *shape) if len(shape) == 1 else shape
+    layout, full = context.backend.layout(format), (1, *shape) if len(shape) == 1 else shape
     if axis % len(shape) == len(shape) - 1:
         return Packed.new(layout, full, Slot.B)
     return Packed.new(layout, (*full[:-2], full[-1], full[-2]), Slot.B).mT
@@ -379,8 +387,8 @@ def _as_float32(numbers: Any, name: str) -> View:
 def _assemble_checked(
     codes: View, library: Library, scales: Any, tensor_scale: Any, format: Format, axis: int
 ) -> QuantizedTensor:
-    place, shape = site(codes.spec.device, library), codes.spec.shape
-    _new_matrices(place, format, shape, axis, "codes")
+    context, shape = context_for(codes.spec.device, library), codes.spec.shape
+    _new_matrices(context, format, shape, axis, "codes")
     if format.scale_dtype == dtypes.float32:
         held = _as_float32(scales, "scales")
     else:
@@ -389,9 +397,9 @@ def _assemble_checked(
         need = "needs a" if format.tensor_scale else "has no"
         raise ValueError(f"{format} {need} tensor_scale")
     outer = None if tensor_scale is None else _as_float32(tensor_scale, "tensor_scale")
-    held = _stretched(place.bring(held), _grid(format, shape, axis), "scales")
-    outer = outer and _stretched(place.bring(outer), shape[:-2], "tensor_scale")
-    return _assemble(place, codes, held, outer, format=format, axis=axis)
+    held = _stretched(context.bring(held), _grid(format, shape, axis), "scales")
+    outer = outer and _stretched(context.bring(outer), shape[:-2], "tensor_scale")
+    return _assemble(context, codes, held, outer, format=format, axis=axis)
 
 
 def _stretched(held: View, shape: Shape, name: str) -> View:
@@ -407,28 +415,34 @@ def _stretched(held: View, shape: Shape, name: str) -> View:
 
 
 def _assemble(
-    place: Site, codes: View, scales: View, outer: View | None, *, format: Format, axis: int
+    context: DeviceContext,
+    codes: View,
+    scales: View,
+    outer: View | None,
+    *,
+    format: Format,
+    axis: int,
 ) -> QuantizedTensor:
-    matrices = _new_matrices(place, format, codes.spec.shape, axis, "codes")
-    buffer = place.empty((matrices.nbytes,), dtypes.uint8)
+    matrices = _new_matrices(context, format, codes.spec.shape, axis, "codes")
+    buffer = context.empty((matrices.nbytes,), dtypes.uint8)
     plan = conversions.from_codes(
-        place.backend,
+        context.backend,
         _matrices_of(codes.spec, Slot.A),
         _matrices_of(scales.spec, Slot.C),
         outer and Dense.of(outer.spec, Slot.D).with_axis(-1).with_axis(-1),
         matrices,
     )
-    place.run(plan, a=codes, b=buffer, c=scales, d=outer)
-    return QuantizedTensor(matrices, buffer, place.library, len(codes.spec.shape) == 1)
+    context.run(plan, a=codes, b=buffer, c=scales, d=outer)
+    return QuantizedTensor(matrices, buffer, context.library, len(codes.spec.shape) == 1)
 
 
-def _repacked(place: Site, source: View, bits: tuple[int, int], columns: int) -> View:
+def _repacked(context: DeviceContext, source: View, bits: tuple[int, int], columns: int) -> View:
     if bits[0] == bits[1]:
         return source
-    result = place.empty((*source.spec.shape[:-1], packed_length(columns, bits[1])), dtypes.uint8)
+    result = context.empty((*source.spec.shape[:-1], packed_length(columns, bits[1])), dtypes.uint8)
     operands = _matrices_of(source.spec, Slot.A), _matrices_of(result.spec, Slot.D)
-    step = conversions.repack(place.backend, *operands, bits, columns)
-    place.run(conversions.plan([step]), a=source, d=result)
+    step = conversions.repack(context.backend, *operands, bits, columns)
+    context.run(conversions.plan([step]), a=source, d=result)
     return result
 
 

@@ -34,7 +34,7 @@ from anygemm.checkpoints.stored import (
     blaming,
     check_limit,
 )
-from anygemm.dispatch import device_name, site
+from anygemm.dispatch import context_for, device_name
 from anygemm.tensor import in_library
 
 Entry = Stored | Layer | Unreadable
@@ -56,7 +56,7 @@ class Checkpoint(Mapping[str, Any]):
         self, path: Path, device: str, library: Library, files: Sequence[Path] = ()
     ) -> None:
         """`files` are the shards, if another program has chosen them."""
-        self.path, self._site = path, site(device, library)
+        self.path, self._site = path, context_for(device, library)
         with blaming(path):
             shards = {file: set[str]() for file in files} or folders.shards(path)
             stored, self.metadata, is_gguf = _headers(shards)

@@ -34,8 +34,8 @@ def compile(
     plan = plans[solution or next(iter(plans))]
     rows, out = list[tuple[str, ...]](), out.expanduser()
     out.mkdir(parents=True, exist_ok=True)
-    for i, step in enumerate(plan.steps):
-        kernel = step.recipe.trace()
+    for i, step in enumerate(plan.launches):
+        kernel = step.key.trace()
         assembly, stem = llvm.assembly(kernel), f"{target}-{a}-{b}-{i}-{kernel.name}"
         if not target.startswith("gfx"):
             (out / f"{stem}.ptx").write_text(assembly)

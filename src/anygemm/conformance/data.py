@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from anygemm.arrays import NUMPY, View, as_numpy, packed_strides, spec_of
 from anygemm.backends.gpu.driver import DeviceMemory
-from anygemm.dispatch import site, to_numpy
+from anygemm.dispatch import context_for, to_numpy
 from anygemm.formats import Format, NumberType, blocks, dtypes
 from anygemm.formats.dtypes import DType
 from anygemm.tensor import QuantizedTensor
@@ -83,7 +83,7 @@ class Guarded(NamedTuple):
         offset = GUARD_BYTES - low + size * (layout == "m")
         image = np.resize(poison(values.dtype).view(np.uint8), offset + high + GUARD_BYTES)
         _window(image, offset, values, strides)[...] = values
-        place = site(device, NUMPY)
+        place = context_for(device, NUMPY)
         whole = place.bring(NUMPY.view(image.copy()))
         if isinstance(place.memory, DeviceMemory):
             array: Any = place.memory.part(whole, offset, values.dtype, values.shape, strides)

@@ -10,13 +10,13 @@ import numpy as np
 
 from anygemm import api, reference
 from anygemm.backends.gpu.backend import GpuBackend
-from anygemm.backends.plan import Plan
 from anygemm.conformance import data
 from anygemm.conformance.cases import Case, Size
 from anygemm.conformance.data import Array, Generator, Guarded
 from anygemm.dispatch import device_name, open_device
 from anygemm.formats import FORMATS, Format, as_format, dtypes
 from anygemm.formats.dtypes import as_dtype
+from anygemm.runtime.plan import Plan
 
 
 def check(

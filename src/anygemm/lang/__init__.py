@@ -2,7 +2,7 @@
 
 from anygemm.lang.control import Variable, loop, only_if, otherwise, repeat_while, when
 from anygemm.lang.instructions import Instruction, MatrixInstruction
-from anygemm.lang.layouts import COLUMNS, ROWS, Digit, LaneLayout
+from anygemm.lang.layouts import COLUMNS, ROWS, LaneLayout, Mode
 from anygemm.lang.memory import Pointer, argument, pointer_argument, shared, shared_scope
 from anygemm.lang.threads import (
     barrier,
@@ -35,8 +35,8 @@ from anygemm.lang.types import (
 )
 from anygemm.lang.values import (
     Index,
-    Operand,
     Value,
+    ValueLike,
     as_value,
     ceil_div,
     clamp,
@@ -58,17 +58,17 @@ from anygemm.lang.values import (
 __all__ = [
     "COLUMNS",
     "ROWS",
-    "Digit",
     "Index",
     "Instruction",
     "Kernel",
     "LaneLayout",
     "MatrixInstruction",
-    "Operand",
+    "Mode",
     "Pointer",
     "Target",
     "Type",
     "Value",
+    "ValueLike",
     "Variable",
     "argument",
     "as_value",

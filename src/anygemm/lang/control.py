@@ -7,13 +7,13 @@ from contextlib import contextmanager
 
 from anygemm.lang.trace import Kernel, Op, current
 from anygemm.lang.types import Type, boolean
-from anygemm.lang.values import Index, Operand, Value, as_value, emit, unify
+from anygemm.lang.values import Index, Value, ValueLike, as_value, emit, unify
 
 
 class Variable:
     """The one way for a value to leave a loop or a condition."""
 
-    def __init__(self, initial: Operand, type: Type | None = None) -> None:
+    def __init__(self, initial: ValueLike, type: Type | None = None) -> None:
         first = as_value(initial, type)
         self.type = first.type
         self._cell = emit("variable", first.type)
@@ -24,7 +24,7 @@ class Variable:
         return emit("read", self.type, self._cell)
 
     @value.setter
-    def value(self, new: Operand) -> None:
+    def value(self, new: ValueLike) -> None:
         new = as_value(new, self.type)
         if new.type != self.type:
             raise TypeError(f"cannot put {new.type} in a variable of {self.type}")

@@ -10,7 +10,7 @@ from anygemm.lang.layouts import LaneLayout
 from anygemm.lang.memory import Pointer
 from anygemm.lang.trace import current
 from anygemm.lang.types import Type
-from anygemm.lang.values import Operand, Value, as_value
+from anygemm.lang.values import Value, ValueLike, as_value
 
 
 @dataclass(frozen=True)
@@ -51,12 +51,12 @@ class Instruction:
     model: str = ""
     """The simulator's model for it, if that goes by another name."""
 
-    def __call__(self, *operands: Operand | Pointer) -> Value:
+    def __call__(self, *operands: ValueLike | Pointer) -> Value:
         """Records an instruction that has one result."""
         (result,) = self.issue(*operands)
         return result
 
-    def issue(self, *operands: Operand | Pointer) -> list[Value]:
+    def issue(self, *operands: ValueLike | Pointer) -> list[Value]:
         kernel = current()
         if self.needs is not None and self.needs not in kernel.target.features:
             raise ValueError(f"{kernel.target.name} has no {self.name}: it lacks {self.needs}")

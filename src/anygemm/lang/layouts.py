@@ -13,7 +13,7 @@ ROWS, COLUMNS = 0, 1
 Number = TypeVar("Number", int, Value)
 
 
-class Digit(NamedTuple):
+class Mode(NamedTuple):
     """One digit of a mixed-radix index: it has `size` values, each a step through the tile."""
 
     size: int
@@ -28,8 +28,8 @@ class LaneLayout:
     A slot is a position in the lane's vector. A digit with no step duplicates elements.
     """
 
-    lanes: tuple[Digit, ...]
-    slots: tuple[Digit, ...]
+    lanes: tuple[Mode, ...]
+    slots: tuple[Mode, ...]
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -50,7 +50,7 @@ class LaneLayout:
     @property
     def run(self) -> tuple[int, int]:
         """How many slots in a row hold neighbours, and along which axis."""
-        first = self.slots[0] if self.slots else Digit(1)
+        first = self.slots[0] if self.slots else Mode(1)
         if first.rows + first.columns != 1:
             return 1, COLUMNS
         return first.size, ROWS if first.rows else COLUMNS
@@ -74,13 +74,13 @@ class LaneLayout:
         return [[(row + i, column + j) for i, j in offsets] for row, column in origins]
 
     def transposed(self) -> LaneLayout:
-        def swap(digits: tuple[Digit, ...]) -> tuple[Digit, ...]:
-            return tuple(Digit(size, columns, rows) for size, rows, columns in digits)
+        def swap(digits: tuple[Mode, ...]) -> tuple[Mode, ...]:
+            return tuple(Mode(size, columns, rows) for size, rows, columns in digits)
 
         return LaneLayout(swap(self.lanes), swap(self.slots))
 
 
-def _place(index: Number, digits: tuple[Digit, ...]) -> tuple[Number, Number]:
+def _place(index: Number, digits: tuple[Mode, ...]) -> tuple[Number, Number]:
     row = column = index * 0
     for digit in digits:
         row += index % digit.size * digit.rows

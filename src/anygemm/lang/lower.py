@@ -78,7 +78,7 @@ class _Lowering:
             return (
                 "ptx_kernel",
                 f'convergent "nvvm.maxntid"="{kernel.threads}" '
-                f'"nvvm.minctasm"="{kernel.blocks_per_core}"',
+                f'"nvvm.minctasm"="{kernel.blocks_per_sm}"',
                 "@shared = external addrspace(3) global [0 x i8], align 1024",
             )
         if self.amd:

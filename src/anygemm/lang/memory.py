@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from anygemm.lang.trace import Argument, current
 from anygemm.lang.types import Type, global_address, i32, i64, shared_address, u8
-from anygemm.lang.values import Index, Operand, Value, as_value, emit, round_up
+from anygemm.lang.values import Index, Value, ValueLike, as_value, emit, round_up
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +26,7 @@ class Pointer:
     def __getitem__(self, index: Index) -> Value:
         return (self + index).load()
 
-    def __setitem__(self, index: Index, value: Operand) -> None:
+    def __setitem__(self, index: Index, value: ValueLike) -> None:
         (self + index).store(value)
 
     def advance(self, bytes: Index) -> Pointer:
@@ -46,16 +46,16 @@ class Pointer:
         type = self.type.x(length)
         return emit("load", type, self.address, detail=align or _natural_alignment(type))
 
-    def store(self, value: Operand, *, align: int = 0) -> None:
+    def store(self, value: ValueLike, *, align: int = 0) -> None:
         value = self._checked(value)
         registers = self.address.register, value.register
         current().record("store", (), registers, align or _natural_alignment(value.type))
 
-    def atomic(self, operation: str, value: Operand) -> Value:
+    def atomic(self, operation: str, value: ValueLike) -> Value:
         """Applies "add", "max" or "exchange" in one step, and gives what was there."""
         return emit("atomic", self.type, self.address, self._checked(value), detail=operation)
 
-    def compare_and_swap(self, expected: Operand, new: Operand) -> Value:
+    def compare_and_swap(self, expected: ValueLike, new: ValueLike) -> Value:
         """Gives what was there."""
         operands = (self._checked(expected), self._checked(new))
         return emit("compare_and_swap", self.type, self.address, *operands)
@@ -64,7 +64,7 @@ class Pointer:
         """A load of what other threads may be changing."""
         return emit("observe", self.type, self.address)
 
-    def _checked(self, value: Operand) -> Value:
+    def _checked(self, value: ValueLike) -> Value:
         value = as_value(value, self.type)
         if value.type.element != self.type:
             raise TypeError(f"cannot store {value.type} through a pointer to {self.type}")

@@ -71,7 +71,7 @@ class Kernel:
     target: Target
     threads: int = 1
     """In one block, on a GPU."""
-    blocks_per_core: int = 1
+    blocks_per_sm: int = 1
     """How many blocks must fit on one SM or CU, which caps their registers."""
     arguments: dict[str, Argument] = field(default_factory=dict, repr=False)
     body: list[Op] = field(default_factory=list, repr=False)

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias, overload
 from anygemm.lang.trace import Register, current
 from anygemm.lang.types import Type, boolean, f32, i32
 
-Operand: TypeAlias = "Value | int | float"
+ValueLike: TypeAlias = "Value | int | float"
 Index: TypeAlias = "Value | int"
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -26,18 +26,18 @@ def emit(name: str, type: Type, *operands: Value, detail: Any = None) -> Value:
     return Value(current().record(name, (type,), registers, detail)[0])
 
 
-def _binary(name: str, left: Operand, right: Operand) -> Value:
+def _binary(name: str, left: ValueLike, right: ValueLike) -> Value:
     a, b = unify(left, right)
     if (name in _INTEGER_ONLY and a.type.is_float) or (name == "div" and not a.type.is_float):
         raise TypeError(f"{name} is not defined on {a.type}; convert with .to()")
     return emit(name, boolean.x(len(a)) if name in _COMPARISONS else a.type, a, b)
 
 
-def _operator(name: str) -> Callable[[Value, Operand], Value]:
+def _operator(name: str) -> Callable[[Value, ValueLike], Value]:
     return lambda self, other: _binary(name, self, other)
 
 
-def _reflected(name: str) -> Callable[[Value, Operand], Value]:
+def _reflected(name: str) -> Callable[[Value, ValueLike], Value]:
     return lambda self, other: _binary(name, other, self)
 
 
@@ -71,10 +71,10 @@ class Value:
     __lt__, __le__ = _operator("lt"), _operator("le")
     __gt__, __ge__ = _operator("gt"), _operator("ge")
 
-    def __eq__(self, other: Operand) -> Value:  # type: ignore[override]
+    def __eq__(self, other: ValueLike) -> Value:  # type: ignore[override]
         return _binary("eq", self, other)
 
-    def __ne__(self, other: Operand) -> Value:  # type: ignore[override]
+    def __ne__(self, other: ValueLike) -> Value:  # type: ignore[override]
         return _binary("ne", self, other)
 
     def __neg__(self) -> Value:
@@ -135,14 +135,14 @@ def constant(value: float | Sequence[float], type: Type) -> Value:
     return emit("constant", type.x(len(numbers)), detail=numbers)
 
 
-def as_value(operand: Operand, type: Type | None = None) -> Value:
+def as_value(operand: ValueLike, type: Type | None = None) -> Value:
     if isinstance(operand, Value):
         return operand
     natural = boolean if isinstance(operand, bool) else i32 if isinstance(operand, int) else f32
     return constant(operand, type or natural)
 
 
-def unify(*operands: Operand) -> list[Value]:
+def unify(*operands: ValueLike) -> list[Value]:
     """The operands in one type."""
     types = [operand.type for operand in operands if isinstance(operand, Value)]
     type = max(types, key=lambda t: t.bits) if types else as_value(operands[0]).type
@@ -152,7 +152,7 @@ def unify(*operands: Operand) -> list[Value]:
     return [as_value(operand, type).to(type).repeat(type.length) for operand in operands]
 
 
-def where(condition: Value, chosen: Operand, otherwise: Operand) -> Value:
+def where(condition: Value, chosen: ValueLike, otherwise: ValueLike) -> Value:
     if condition.type.element != boolean:
         raise TypeError(f"a condition must be boolean, not {condition.type}")
     a, b = unify(chosen, otherwise)
@@ -160,24 +160,24 @@ def where(condition: Value, chosen: Operand, otherwise: Operand) -> Value:
     return emit("where", a.type.x(length), *(v.repeat(length) for v in (condition, a, b)))
 
 
-def minimum(a: Operand, b: Operand) -> Value:
+def minimum(a: ValueLike, b: ValueLike) -> Value:
     """`a` if it is less, else `b`; so `b` if either is NaN."""
     a, b = unify(a, b)
     return where(a < b, a, b)
 
 
-def maximum(a: Operand, b: Operand) -> Value:
+def maximum(a: ValueLike, b: ValueLike) -> Value:
     """`a` if it is greater, else `b`; so `b` if either is NaN."""
     a, b = unify(a, b)
     return where(a > b, a, b)
 
 
-def clamp(x: Value, low: Operand, high: Operand) -> Value:
+def clamp(x: Value, low: ValueLike, high: ValueLike) -> Value:
     """NaN passes through."""
     return minimum(high, maximum(low, x))
 
 
-def fma(a: Operand, b: Operand, c: Operand) -> Value:
+def fma(a: ValueLike, b: ValueLike, c: ValueLike) -> Value:
     """`a * b + c`, fused where the target can."""
     a, b, c = unify(a, b, c)
     return emit("fma", a.type, a, b, c) if a.type.is_float else a * b + c

@@ -8,7 +8,7 @@ from functools import cache, reduce
 from operator import add
 from typing import Any
 
-from anygemm.epilogue import Expression, Symbol
+from anygemm.problem.epilogue import Expression, Symbol
 
 _ROOT_2_OVER_PI = math.sqrt(2 / math.pi)
 

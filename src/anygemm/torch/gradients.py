@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anygemm import api
 from anygemm.arrays import as_numpy, to_torch, view
-from anygemm.epilogue import Symbol, traced
+from anygemm.problem.epilogue import Symbol, traced
 from anygemm.tensor import QuantizedTensor
 from anygemm.torch.derivative import derivative
 

@@ -203,7 +203,7 @@ def autocast(x: Tensor) -> Tensor:
     return x
 
 
-@nn.modules.module.register_module_module_registration_hook
+@nn.modules.module.register_module_module_registration_hook  # type: ignore[untyped-decorator]
 def _dequantize_for_training(parent: nn.Module, name: str, layer: nn.Module | None) -> None:
     """PEFT trains a copy of each of its `modules_to_save`, so their weights must be parameters."""
     if isinstance(layer, Linear) and name == "original_module":

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from anygemm import api
 from anygemm.arrays import TORCH, View, as_numpy
-from anygemm.dispatch import site
+from anygemm.dispatch import context_for
 from anygemm.formats import Format
-from anygemm.operand import Packed, Slot
+from anygemm.problem.operand import Packed, Slot
 from anygemm.tensor import QuantizedTensor, in_library, quantize
 from anygemm.torch.gradients import sum_by_group
 
@@ -117,7 +117,7 @@ def _compact(stored: Packed) -> Packed:
 def _described(text: str, device: str, size: tuple[int, ...]) -> tuple[Packed, bool]:
     format, shape, axis, kind, *rest = json.loads(text)
     revision = rest[0] if rest else 1  # the first descriptions had none
-    current = site(device, TORCH).backend.layout(format_from_text(format))
+    current = context_for(device, TORCH).backend.layout(format_from_text(format))
     matrices = Packed.new(replace(current, revision=revision), tuple(shape), Slot.B)
     if not device.startswith(kind) or size != (matrices.nbytes,):
         raise ValueError(f"these weights were laid out for {kind}; move their module with .to()")

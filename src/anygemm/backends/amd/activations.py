@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from anygemm.backends.amd.buffers import OUTSIDE, Buffer
+from anygemm.common.loaders import DenseLoader
+from anygemm.common.numbers import PART_TYPES
+from anygemm.common.scheduler import Tile
 from anygemm.lang import Index, Type, Value, i32, where
-from anygemm.parts.factors import DenseFactor
-from anygemm.parts.numbers import PART_TYPES
-from anygemm.parts.product import Tile
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +23,7 @@ class Activations:
 
     @classmethod
     def at(cls, tile: Tile, k: Value) -> Activations:
-        assert isinstance(tile.a, DenseFactor)
+        assert isinstance(tile.a, DenseLoader)
         matrix = tile.a.matrix
         buffer, type = Buffer.over(matrix.at(tile.row, k)), PART_TYPES[matrix.kind.dtype]
         return cls(

@@ -8,28 +8,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from anygemm.lang import (
-    Index,
-    Operand,
-    Pointer,
-    Type,
-    Value,
-    as_value,
-    clamp,
-    constant,
-    current,
-    f32,
-    i32,
-    i64,
-    shared_address,
-    u8,
-    u16,
-    u32,
-    u64,
-    uniform,
-    vector,
-)
 from anygemm.lang.instructions import Instruction, Intrinsic, intrinsic
+from anygemm.lang.memory import Pointer
+from anygemm.lang.threads import uniform
+from anygemm.lang.trace import current
+from anygemm.lang.types import Type, f32, i32, i64, shared_address, u8, u16, u32, u64
+from anygemm.lang.values import Index, Value, ValueLike, as_value, clamp, constant, vector
 
 __instructions__ = True
 
@@ -165,13 +149,13 @@ class BufferPointer(Pointer):
         starts = range(0, length * self.type.size, piece.size)
         return vector([self.buffer.load(piece, (self.address + at).view(i32)) for at in starts])
 
-    def store(self, value: Operand, *, align: int = 0) -> None:
+    def store(self, value: ValueLike, *, align: int = 0) -> None:
         value = self._checked(value)
         piece = self._piece(len(value), align)
         for i, part in enumerate(value.split(piece.length)):
             self.buffer.store(part, (self.address + i * piece.size).view(i32))
 
-    def atomic(self, operation: str, value: Operand) -> Value:
+    def atomic(self, operation: str, value: ValueLike) -> Value:
         assert operation == "add"
         return self.buffer.add(self._checked(value), self.address.view(i32))
 

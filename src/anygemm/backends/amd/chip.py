@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-from anygemm.backends.amd import plans
 from anygemm.backends.amd.buffers import BufferPointer
 from anygemm.backends.amd.lanes import dpp8_dot
 from anygemm.backends.amd.matrix import catalogue
 from anygemm.backends.amd.targets import family, target
-from anygemm.backends.gpu.backend import GpuBackend
 from anygemm.backends.gpu.chip import Gpu
-from anygemm.backends.plan import Plan
 from anygemm.formats import Format
 from anygemm.lang import MatrixInstruction, Pointer, Type, f16
-from anygemm.layout import Layout
-from anygemm.problem import Problem
+from anygemm.problem.layout import Layout
 
 _TYPICAL_CORES = {
     "gfx90a": 104,
@@ -34,11 +29,11 @@ class Amd(Gpu):
     has_buffers = True
 
     @classmethod
-    def of(cls, name: str, cores: int = 0) -> Amd:
+    def of(cls, name: str, sm_count: int = 0) -> Amd:
         kind = family(name)
         return cls(
             target(name),
-            cores or _TYPICAL_CORES[kind],
+            sm_count or _TYPICAL_CORES[kind],
             (160 if kind in ("gfx950", "gfx1250") else 64) << 10,
             # No source says how gfx1030's dot product rounds, so it is trusted with neither.
             keeps_subnormals=kind not in ("gfx90a", "gfx1030"),
@@ -56,12 +51,6 @@ class Amd(Gpu):
             x for x in catalogue(self.target) if x.elements == (type, type) and x.shape[0] == 16
         ]
         return max(found, key=lambda matrix: matrix.shape[2], default=None)
-
-    def fast_plans(self, backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
-        return plans.fast_plans(backend, problem)
-
-    def last_plans(self, backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
-        return plans.atomic_plans(backend, problem)
 
     def rebased(self, place: Pointer) -> Pointer:
         return BufferPointer.to(place)

@@ -16,16 +16,17 @@ from pathlib import Path
 
 import numpy as np
 
+from anygemm.backends.amd.backend import AmdBackend
 from anygemm.backends.amd.chip import Amd
 from anygemm.backends.amd.code_object import code_object
 from anygemm.backends.amd.matrix import Matrix
 from anygemm.backends.amd.probe import NAMES, Probe, one_wave
 from anygemm.backends.gpu.backend import GpuBackend
 from anygemm.backends.gpu.driver import Driver
-from anygemm.backends.gpu.runtime import NO_TIMING, Function, Parameters, Runtime
-from anygemm.backends.plan import Given, Launcher, Recipe, Signature, Step
+from anygemm.backends.gpu.vendor import NO_TIMING, Function, Parameters, Runtime
 from anygemm.lang import Kernel
-from anygemm.operand import Slot
+from anygemm.problem.operand import Slot
+from anygemm.runtime.plan import Given, KernelKey, Launch, Launcher, Signature
 
 # hipDeviceProp_t as it has stood since ROCm 6: the name, the CU count and the target.
 _PROPERTIES = struct.Struct("<256s132xi768x256s56x")
@@ -67,7 +68,7 @@ def _text(field: bytes) -> str:
 
 def open_gpu(which: str) -> GpuBackend:
     driver = HipDriver(int(which))
-    return GpuBackend(driver.gpu, driver)
+    return AmdBackend(driver.gpu, driver)
 
 
 class HipDriver(Driver):
@@ -78,9 +79,9 @@ class HipDriver(Driver):
         properties = self._hip.result(
             "hipGetDevicePropertiesR0600", ctypes.c_uint64 * (_PROPERTIES.size // 8), index
         )
-        name, cores, architecture = _PROPERTIES.unpack(properties)
+        name, sm_count, architecture = _PROPERTIES.unpack(properties)
         # Settings follow the name, as in "gfx942:sramecc+:xnack-". Our code suits any.
-        self.gpu = Amd.of(_text(architecture).partition(":")[0], cores)
+        self.gpu = Amd.of(_text(architecture).partition(":")[0], sm_count)
         self.name = f"{_text(name)} ({self.gpu.target.name})"
         # Never unloaded: a captured graph may hold any of them.
         self._function = cache(self._load_checked)
@@ -89,8 +90,8 @@ class HipDriver(Driver):
         self._probes: list[Function] = []
         self._loading = threading.Lock()
 
-    def launcher(self, step: Step) -> Launcher:
-        return self._launcher(self._function(step.recipe), step)
+    def launcher(self, step: Launch) -> Launcher:
+        return self._launcher(self._function(step.key), step)
 
     def allocate(self, size: int) -> int:
         with self._current():
@@ -137,7 +138,7 @@ class HipDriver(Driver):
             )
         self.wait(stream)
 
-    def _launcher(self, function: Function, step: Step) -> Launcher:
+    def _launcher(self, function: Function, step: Launch) -> Launcher:
         if step.blocks * function.threads >= 1 << 32:
             raise ValueError("HIP launches fewer than 2**32 threads at once; split the operands")
         parameters = Parameters(function.signature, step.arguments)
@@ -161,8 +162,8 @@ class HipDriver(Driver):
             )
         return Function(handle, Signature.of(kernel), kernel.threads, kernel.shared_bytes, image)
 
-    def _load_checked(self, recipe: Recipe) -> Function:
-        kernel = recipe.trace()
+    def _load_checked(self, key: KernelKey) -> Function:
+        kernel = key.trace()
         settings = (op.detail.settings for op in kernel.walk() if op.name == "instruction")
         with self._hip.beside_any_capture(_EXCHANGE_MODE), self._loading:
             for mma in {x[0] for x in settings if x and isinstance(x[0], Matrix)}:
@@ -172,15 +173,13 @@ class HipDriver(Driver):
     def _probe(self, mma: Matrix) -> None:
         probe, memory = Probe.of(mma), self._probe_memory(len(NAMES) * _PROBE_BYTES)
         places = {name: memory + i * _PROBE_BYTES for i, name in enumerate(NAMES)}
-        recipe, result = Recipe(one_wave, (self.gpu.target, mma)), np.empty_like(probe.inputs[2])
+        key, result = KernelKey(one_wave, (self.gpu.target, mma)), np.empty_like(probe.inputs[2])
         with self._current():
             stream = self._hip.result("hipStreamCreateWithFlags", c_void_p, _NON_BLOCKING)
             for place, registers in zip(places.values(), probe.inputs, strict=False):
                 self.upload(place, registers.ctypes.data, registers.nbytes, stream.value)
-            self._probes.append(self._load(recipe.trace()))
-            self._launcher(self._probes[-1], Step(recipe, 1, places))(
-                (0,) * len(Slot), stream.value
-            )
+            self._probes.append(self._load(key.trace()))
+            self._launcher(self._probes[-1], Launch(key, 1, places))((0,) * len(Slot), stream.value)
             self.download(result.ctypes.data, places["c"], result.nbytes, stream.value)
             self._hip.call("hipStreamDestroy", stream)
         if not probe.accepts(result):

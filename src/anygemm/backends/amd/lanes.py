@@ -7,22 +7,10 @@ from functools import cache
 
 from anygemm import formats
 from anygemm.formats import NumberType
-from anygemm.lang import (
-    Digit,
-    LaneLayout,
-    MatrixInstruction,
-    Operand,
-    Type,
-    Value,
-    bf16,
-    boolean,
-    f16,
-    f32,
-    i32,
-    u32,
-    vector,
-)
-from anygemm.lang.instructions import intrinsic
+from anygemm.lang.instructions import MatrixInstruction, intrinsic
+from anygemm.lang.layouts import LaneLayout, Mode
+from anygemm.lang.types import Type, bf16, boolean, f16, f32, i32, u32
+from anygemm.lang.values import Value, ValueLike, vector
 
 __instructions__ = True
 
@@ -45,7 +33,7 @@ def dpp8(x: Value, sources: Sequence[int] | int) -> Value:
     return move(x.view(u32), selector).view(x.type)
 
 
-def dot2(a: Value, b: Value, c: Operand) -> Value:
+def dot2(a: Value, b: Value, c: ValueLike) -> Value:
     """c + a[0] * b[0] + a[1] * b[1], from float16 pairs to float32."""
     operands = [f16.x(2), f16.x(2), f32, boolean]
     return intrinsic("dot2", "llvm.amdgcn.fdot2", [f32], operands, needs="dot2")(a, b, c, False)
@@ -60,11 +48,11 @@ def dpp8_dot(share: str = "a", reuse: int = 4, depth: int = 8) -> MatrixInstruct
     """
     if share not in ("a", "b") or depth % 2:
         raise ValueError(f"share must be 'a' or 'b' and depth even, not {share!r} and {depth}")
-    along_k = Digit(depth, columns=1)
-    shared = LaneLayout((Digit(32, rows=1),), (along_k,))
-    own = LaneLayout((Digit(8, rows=1), Digit(4)), (along_k, Digit(reuse, rows=8)))
-    sums = LaneLayout(
-        (Digit(8, columns=1), Digit(4, rows=8)), (Digit(reuse, columns=8), Digit(8, rows=1))
+    along_k = Mode(depth, columns=1)
+    shared = LaneLayout((Mode(32, rows=1),), (along_k,))
+    own = LaneLayout((Mode(8, rows=1), Mode(4)), (along_k, Mode(reuse, rows=8)))
+    acc = LaneLayout(
+        (Mode(8, columns=1), Mode(4, rows=8)), (Mode(reuse, columns=8), Mode(8, rows=1))
     )
 
     def apply(a: Value, b: Value, c: Value) -> Value:
@@ -77,11 +65,11 @@ def dpp8_dot(share: str = "a", reuse: int = 4, depth: int = 8) -> MatrixInstruct
                     totals[slot] = dot2(broadcast, row[k], totals[slot])
         return vector(totals)
 
-    layouts = (shared, own, sums) if share == "a" else (own, shared, sums.transposed())
+    layouts = (shared, own, acc) if share == "a" else (own, shared, acc.transposed())
     return MatrixInstruction("dpp8 and dot2", f16, f32, *layouts, apply)
 
 
-def widen(words: Value, element: NumberType, scale: Operand, type: Type) -> Value:
+def widen(words: Value, element: NumberType, scale: ValueLike, type: Type) -> Value:
     """gfx950's scaled conversion of a stream of codes, to float32 or bfloat16.
 
     Only the exponent of the float32 `scale` counts. FP6 comes in multiples of six words.

@@ -13,28 +13,11 @@ from typing import NamedTuple
 
 from anygemm import formats
 from anygemm.formats import NumberType
-from anygemm.lang import (
-    Digit,
-    LaneLayout,
-    MatrixInstruction,
-    Target,
-    Type,
-    Value,
-    as_value,
-    bf16,
-    f16,
-    f32,
-    f64,
-    i8,
-    i16,
-    i32,
-    i64,
-    u8,
-    u32,
-    u64,
-)
-from anygemm.lang.instructions import intrinsic
-from anygemm.lang.values import constant
+from anygemm.lang.instructions import MatrixInstruction, intrinsic
+from anygemm.lang.layouts import LaneLayout, Mode
+from anygemm.lang.trace import Target
+from anygemm.lang.types import Type, bf16, f16, f32, f64, i8, i16, i32, i64, u8, u32, u64
+from anygemm.lang.values import Value, as_value, constant
 
 __instructions__ = True
 
@@ -124,8 +107,8 @@ def _matrix(
 def _operand(edge: int, wave_size: int, depth: int, run: int) -> LaneLayout:
     """The lane picks the row; groups of lanes take turns along K, `run` at a time."""
     groups = wave_size // edge
-    slots = Digit(run, columns=1), Digit(depth // (run * groups), columns=run * groups)
-    return LaneLayout((Digit(edge, rows=1), Digit(groups, columns=run)), slots)
+    slots = Mode(run, columns=1), Mode(depth // (run * groups), columns=run * groups)
+    return LaneLayout((Mode(edge, rows=1), Mode(groups, columns=run)), slots)
 
 
 def _sums(edge: int, wave_size: int, run: int) -> LaneLayout:
@@ -230,7 +213,7 @@ def wmma(generation: str, element: Element, b: Element | None = None) -> Matrix:
         raise ValueError(f"{generation} has no WMMA for {elements}")
     depth = 32 if generation == "gfx1250" else 16
     if generation == "gfx11":  # both halves of the wave hold the whole operand
-        operand = LaneLayout((Digit(16, rows=1), Digit(2)), (Digit(16, columns=1),))
+        operand = LaneLayout((Mode(16, rows=1), Mode(2)), (Mode(16, columns=1),))
     else:
         operand = _operand(16, 32, depth, 4 if (generation, is_half) == ("gfx12", True) else 8)
     layouts = operand, operand, _sums(16, 32, 1 if generation == "gfx11" else 8)
@@ -281,7 +264,7 @@ def scaled_wmma(
             "only FP4 takes scales other than e8m0, and two FP4 operands must agree on them"
         )
     left, right = (_operand(16, 32, 128, _narrow_run(x)) for x in (a, b))
-    layout = LaneLayout((Digit(16, rows=1), Digit(2)), (Digit(128 // block, columns=1),))
+    layout = LaneLayout((Mode(16, rows=1), Mode(2)), (Mode(128 // block, columns=1),))
     codes = [SCALED_ELEMENTS.index(x) for x in (a, b)]
     shape = f"scale{'16' * (block == 16)}.f32.16x16x128.f8f6f4"
 

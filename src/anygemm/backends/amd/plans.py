@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from anygemm.backends import split
+from anygemm.backends import split_k
 from anygemm.backends.amd import few_rows, many_rows, scaled, weights
 from anygemm.backends.amd.matrix import (
     SCALED_ELEMENTS,
@@ -15,15 +15,16 @@ from anygemm.backends.amd.matrix import (
     scaled_wmma,
 )
 from anygemm.backends.gpu.backend import GpuBackend
-from anygemm.backends.plan import Plan, Recipe
+from anygemm.backends.gpu.generic import gemm_launch
+from anygemm.common.numbers import PART_TYPES
+from anygemm.common.scaling import constant_run, plain_dequant
+from anygemm.common.scheduler import count_tiles
 from anygemm.formats import NumberType, dtypes, e8m0
 from anygemm.lang import COLUMNS, Target, f32
-from anygemm.layout import PANEL
-from anygemm.operand import Dense, Packed
-from anygemm.parts.decoding import constant_run, plain_decoding
-from anygemm.parts.numbers import PART_TYPES
-from anygemm.parts.product import count_tiles
-from anygemm.problem import Problem
+from anygemm.problem.gemm import Problem
+from anygemm.problem.layout import PANEL
+from anygemm.problem.operand import Dense, Packed
+from anygemm.runtime.plan import KernelKey, Plan
 
 ATOMIC_SPLITS = 4
 
@@ -40,12 +41,14 @@ def fast_plans(backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
 def atomic_plans(backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
     """D starts as beta * C, and each piece of K is added to it in whatever order they end."""
     adds = (
-        problem.d.dtype == problem.sums and problem.epilogue is None and backend.can_rebase(problem)
+        problem.d.dtype == problem.acc_dtype
+        and problem.epilogue is None
+        and backend.can_rebase(problem)
     )
-    is_float = problem.sums == dtypes.float32 and "buffer add" in backend.gpu.target.features
-    if not (adds and is_float and problem.k > split.PIECE_MULTIPLE and problem.sizes is None):
+    is_float = problem.acc_dtype == dtypes.float32 and "buffer add" in backend.gpu.target.features
+    if not (adds and is_float and problem.k > split_k.PIECE_MULTIPLE and problem.sizes is None):
         return
-    pieces = split.pieces_of(problem, ATOMIC_SPLITS)
+    pieces = split_k.pieces_of(problem, ATOMIC_SPLITS)
     pieces = replace(pieces, d=problem.d.broadcast(pieces.d.shape), adds_to_d=True)
     start, inner = (
         backend.tiled(x, backend.best_tiling(x)) for x in (problem.without_product(), pieces)
@@ -53,7 +56,9 @@ def atomic_plans(backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
     summary = (
         f"{inner.summary}; K in {pieces.batch[0]} pieces, added by buffer atomics in any order"
     )
-    yield Plan(f"{inner.name} atomic split {ATOMIC_SPLITS}", summary, start.steps + inner.steps)
+    yield Plan(
+        f"{inner.name} atomic split {ATOMIC_SPLITS}", summary, start.launches + inner.launches
+    )
 
 
 def _scaled_instruction(target: Target, a: Packed, b: Packed) -> Matrix | None:
@@ -80,15 +85,15 @@ def _scaled_plans(backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
     if mma is None:
         return
     large = scaled.Shape(256, 256 if gpu.target.wave_size == 64 else 128, (2, 4), 256)
-    if large.shared_bytes(a.layout, b.layout) > gpu.shared_limit or gpu.target.wave_size == 32:
+    if large.shared_bytes(a.layout, b.layout) > gpu.smem_capacity or gpu.target.wave_size == 32:
         large = large._replace(depth=128)
     shapes = [large, scaled.Shape(64, 64, (2, 2), 256)]
-    fills = 2 * count_tiles(problem, *large[:2]) >= gpu.cores and problem.rows_together > 128
-    decodings = plain_decoding(a.kind, f32), plain_decoding(b.kind, f32)
+    fills = 2 * count_tiles(problem, *large[:2]) >= gpu.sm_count and problem.rows_together > 128
+    dequants = plain_dequant(a.kind, f32), plain_dequant(b.kind, f32)
     for shape in shapes[:: 1 if fills else -1]:
-        recipe = Recipe(scaled.scaled, (gpu, problem.kind, decodings, mma, shape))
+        key = KernelKey(scaled.scaled, (gpu, problem.kind, dequants, mma, shape))
         summary = f"tiles of {shape.rows} x {shape.columns} x {shape.depth}, on {mma.name}"
-        step = backend.product_step(recipe, problem, shape[:2])
+        step = gemm_launch(backend.gpu, key, problem, shape[:2])
         yield Plan(f"scaled {shape.rows}x{shape.columns}", summary, (step,))
 
 
@@ -102,37 +107,39 @@ def _decoding_plans(backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
     ):
         return
     type = PART_TYPES[a.dtype]
-    mma, decoding = gpu.matrix_instruction(type), plain_decoding(b.kind, type, gpu.keeps_subnormals)
+    mma, dequant = gpu.matrix_instruction(type), plain_dequant(b.kind, type, gpu.keeps_subnormals)
     is_streamable = a.kind.aligned and a.kind.axis == COLUMNS and backend.can_rebase(problem)
-    if not isinstance(mma, Matrix) or decoding is None or not is_streamable:
+    if not isinstance(mma, Matrix) or dequant is None or not is_streamable:
         return
-    if not decoding.folds and constant_run(b.kind) % weights.depth(mma):
+    if not dequant.folds and constant_run(b.kind) % weights.depth(mma):
         return
-    settings, rows = (gpu, problem.kind, (None, decoding)), problem.rows_together
+    settings, rows = (gpu, problem.kind, (None, dequant)), problem.rows_together
 
     if rows <= 2 * few_rows.ROWS:
-        panels = 2 if count_tiles(problem, few_rows.ROWS, 2 * PANEL) >= gpu.cores else 1
-        recipe = Recipe(few_rows.few_rows, (*settings, panels))
+        panels = 2 if count_tiles(problem, few_rows.ROWS, 2 * PANEL) >= gpu.sm_count else 1
+        key = KernelKey(few_rows.few_rows, (*settings, panels))
         summary = f"weights decoded in registers, K over {few_rows.WAVES} waves, on {mma.name}"
         yield Plan(
             "few_rows",
             summary,
-            (backend.product_step(recipe, problem, (few_rows.ROWS, panels * PANEL)),),
+            (gemm_launch(backend.gpu, key, problem, (few_rows.ROWS, panels * PANEL)),),
         )
 
     # A wave of 32 holds twice the sums in each lane, which leaves no room to scale them.
-    has_room = decoding.folds or gpu.target.wave_size == 64
+    has_room = dequant.folds or gpu.target.wave_size == 64
     shape = 128 if rows > 64 and has_room else 64, many_rows.COLUMNS_PER_BLOCK
-    recipe = Recipe(many_rows.many_rows, (*settings, shape[0]))
+    key = KernelKey(many_rows.many_rows, (*settings, shape[0]))
     summary = f"weights decoded in registers, tiles of {shape[0]} x {shape[1]}, on {mma.name}"
 
     def solve(piece: Problem) -> Plan:
-        made = recipe._replace(settings=(gpu, piece.kind, *recipe.settings[2:]))
+        made = key._replace(settings=(gpu, piece.kind, *key.settings[2:]))
         return Plan(
-            f"many_rows {shape[0]}x{shape[1]}", summary, (backend.product_step(made, piece, shape),)
+            f"many_rows {shape[0]}x{shape[1]}",
+            summary,
+            (gemm_launch(backend.gpu, made, piece, shape),),
         )
 
     splits = backend.splits_to_fill(problem, shape)
     if splits > 1:
-        yield split.split_k(backend, problem, splits, solve)
+        yield split_k.split_k(backend, problem, splits, solve)
     yield solve(problem)

@@ -14,34 +14,20 @@ from typing import NamedTuple
 from anygemm.backends.amd.buffers import Buffer, wait_for_loads
 from anygemm.backends.amd.matrix import Matrix
 from anygemm.backends.gpu.chip import Gpu
-from anygemm.backends.gpu.finish import finish_in_bands
-from anygemm.backends.gpu.tiled import ordinary_scales
+from anygemm.backends.gpu.epilogue import finish_in_bands
+from anygemm.backends.gpu.generic import range_checked
+from anygemm.common.loaders import Loader, PackedLoader
+from anygemm.common.scheduler import Dequants, Gemm, Tile
 from anygemm.formats import ue4m3
-from anygemm.lang import (
-    Index,
-    Kernel,
-    LaneLayout,
-    Pointer,
-    Value,
-    Variable,
-    barrier,
-    block,
-    current,
-    f32,
-    lane,
-    loop,
-    shared,
-    shared_scope,
-    u8,
-    u32,
-    vector,
-    wave,
-    when,
-)
-from anygemm.layout import PANEL, Layout
-from anygemm.parts.factors import Factor, PackedFactor
-from anygemm.parts.product import Decodings, Product, Tile
-from anygemm.problem import ProblemKind
+from anygemm.lang.control import Variable, loop, when
+from anygemm.lang.layouts import LaneLayout
+from anygemm.lang.memory import Pointer, shared, shared_scope
+from anygemm.lang.threads import barrier, block, lane, wave
+from anygemm.lang.trace import Kernel, current
+from anygemm.lang.types import f32, u8, u32
+from anygemm.lang.values import Index, Value, vector
+from anygemm.problem.gemm import ProblemKind
+from anygemm.problem.layout import PANEL, Layout
 
 STEP = 128
 """Of K, in one instruction."""
@@ -55,7 +41,7 @@ class Shape(NamedTuple):
 
     def panel_bytes(self, layout: Layout) -> tuple[int, int]:
         """Of a panel's codes and of its scales, in one stage."""
-        tiles = self.depth // layout.span
+        tiles = self.depth // layout.tile_k
         return tiles * layout.tile_bytes, tiles * layout.blocks_per_tile * PANEL
 
     def shared_bytes(self, a: Layout, b: Layout) -> int:
@@ -66,25 +52,29 @@ class Shape(NamedTuple):
         )
 
 
-def scaled(gpu: Gpu, kind: ProblemKind, decodings: Decodings, mma: Matrix, shape: Shape) -> Kernel:
+def scaled(gpu: Gpu, kind: ProblemKind, dequants: Dequants, mma: Matrix, shape: Shape) -> Kernel:
     with Kernel("scaled", gpu.target, math.prod(shape.waves) * gpu.target.wave_size) as kernel:
-        product = Product(kind, decodings)
-        with ordinary_scales(gpu, product):
-            tile = product.tile(block(), shape.rows, shape.columns)
+        gemm = Gemm(kind, dequants)
+        with range_checked(gpu, gemm):
+            tile = gemm.tile(block(), shape.rows, shape.columns)
             # A wave's panels are spread over the tile, so that each band of rows has one of each.
             down, across = shape.waves
             mine = wave() // across, wave() % across
             with shared_scope():
-                sums = _multiply(mma, tile, shape, mine)
+                acc = _multiply(mma, tile, shape, mine)
             bands = [
                 [
                     (mine[0] * PANEL, (j * across + mine[1]) * PANEL, x.value)
                     for j, x in enumerate(line)
                 ]
-                for line in sums
+                for line in acc
             ]
             finish_in_bands(
-                tile.output(), mma.c, bands, (tile.row, tile.column), (down * PANEL, shape.columns)
+                tile.epilogue(),
+                mma.c,
+                bands,
+                (tile.row, tile.column),
+                (down * PANEL, shape.columns),
             )
     return kernel
 
@@ -97,7 +87,7 @@ def _multiply(
         _Panels(tile.b, tile.column, shape.columns, shape),
     )
     rows, columns = range(0, a.count, shape.waves[0]), range(0, b.count, shape.waves[1])
-    sums = [[Variable(0, f32.x(mma.c.slot_count)) for _ in columns] for _ in rows]
+    acc = [[Variable(0, f32.x(mma.c.slot_count)) for _ in columns] for _ in rows]
 
     _settle(a.fetch(tile.k_start, 0) + b.fetch(tile.k_start, 0))
     with loop(tile.k_start, tile.k_stop, shape.depth) as k:
@@ -106,12 +96,12 @@ def _multiply(
         left, right = a.reader(mma, mma.a, stage, mine[0]), b.reader(mma, mma.b, stage, mine[1])
         for step in range(0, shape.depth, STEP):
             rights = [right(panel, step) for panel in columns]
-            for panel, line in zip(rows, sums, strict=True):
+            for panel, line in zip(rows, acc, strict=True):
                 a_codes, a_scales = left(panel, step)
                 for total, (b_codes, b_scales) in zip(line, rights, strict=True):
                     total.value = mma(a_codes, b_codes, total.value, a_scales, b_scales)
         _settle(fetched)
-    return sums
+    return acc
 
 
 def _settle(fetched: list[Callable[[], None]]) -> None:
@@ -125,8 +115,8 @@ def _settle(fetched: list[Callable[[], None]]) -> None:
 class _Panels:
     """Both stages of one operand, in LDS."""
 
-    def __init__(self, factor: Factor, first_row: Value, rows: int, shape: Shape) -> None:
-        assert isinstance(factor, PackedFactor)
+    def __init__(self, factor: Loader, first_row: Value, rows: int, shape: Shape) -> None:
+        assert isinstance(factor, PackedLoader)
         self._matrix, self._first_row, self.count = factor.matrix, first_row, rows // PANEL
         self._waves, self._sizes = math.prod(shape.waves), shape.panel_bytes(factor.matrix.layout)
         self._memory = [shared(u8, 2 * self.count * size) for size in self._sizes]

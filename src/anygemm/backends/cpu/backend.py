@@ -8,35 +8,30 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
-from anygemm.backends import split
+from anygemm.backends import split_k
+from anygemm.backends.base import Backend
 from anygemm.backends.cpu import byte_dots, few_rows, quantize, system, tiled
 from anygemm.backends.cpu.chip import Cpu
 from anygemm.backends.cpu.decode import PairLayout
 from anygemm.backends.cpu.pool import MAX_THREADS, SCRATCH_BYTES, Pool
-from anygemm.backends.plan import Backend, Given, Launcher, Plan, Recipe, Signature, Step
 from anygemm.caching import cached_property
+from anygemm.common.convert import ConversionKind
+from anygemm.common.quantize import is_row_by_row
+from anygemm.common.scaling import plain_dequant, scales_in_range
+from anygemm.common.scheduler import FALLBACK, Dequants, count_tiles, tile_arguments
 from anygemm.formats import Format, dtypes
-from anygemm.lang import (
-    COLUMNS,
-    Kernel,
-    argument,
-    block,
-    ceil_div,
-    f32,
-    f64,
-    i64,
-    llvm,
-    loop,
-    minimum,
-    round_up,
-)
-from anygemm.layout import PANEL, Layout
-from anygemm.operand import Arguments, Packed
-from anygemm.parts.decoding import is_ordinary, plain_decoding
-from anygemm.parts.product import CAREFUL, Decodings, count_tiles, tile_arguments
-from anygemm.parts.quantize import is_row_by_row
-from anygemm.parts.strands import Job
-from anygemm.problem import Problem
+from anygemm.lang import llvm
+from anygemm.lang.control import loop
+from anygemm.lang.layouts import COLUMNS
+from anygemm.lang.memory import argument
+from anygemm.lang.threads import block
+from anygemm.lang.trace import Kernel
+from anygemm.lang.types import f32, f64, i64
+from anygemm.lang.values import ceil_div, minimum, round_up
+from anygemm.problem.gemm import Problem
+from anygemm.problem.layout import PANEL, Layout
+from anygemm.problem.operand import Arguments, Packed
+from anygemm.runtime.plan import Given, KernelKey, Launch, Launcher, Plan, Signature
 
 INDICES_PER_TASK = 4096
 WORTH_A_THREAD = 1 << 19
@@ -69,38 +64,38 @@ class CpuBackend(Backend):
         )
         # Only the shape decides, so that the number of threads never changes a bit.
         one_task = math.prod(problem.batch) * problem.m * problem.n <= 64 * 64
-        if one_task and problem.k >= 1 << 16 and split.can_split(problem, 16):
-            yield split.split_k(self, problem, 16, self._tiled)
+        if one_task and problem.k >= 1 << 16 and split_k.can_split(problem, 16):
+            yield split_k.split_k(self, problem, 16, self._tiled)
         if prefers_streaming:
             yield self._few_rows(streaming[0])
-        if _decodings(problem) and byte_dots.can_multiply(self.cpu, problem.kind):
+        if _dequants(problem) and byte_dots.can_multiply(self.cpu, problem.kind):
             yield self._byte_dots(problem)
         yield self._tiled(problem)
         if streaming and not prefers_streaming:
             yield self._few_rows(streaming[0])
-        for splits in split.OFFERED_SPLITS:
-            if split.can_split(problem, splits):
-                yield split.split_k(self, problem, splits, self._tiled)
+        for splits in split_k.OFFERED_SPLITS:
+            if split_k.can_split(problem, splits):
+                yield split_k.split_k(self, problem, splits, self._tiled)
 
     def each(
         self, count: int, work: Callable[..., None], settings: tuple[Any, ...], arguments: Arguments
-    ) -> Step:
-        recipe = Recipe(_each, (self.cpu, work, settings))
-        return Step(recipe, ceil_div(count, INDICES_PER_TASK), arguments | {"count": count})
+    ) -> Launch:
+        key = KernelKey(_each, (self.cpu, work, settings))
+        return Launch(key, ceil_div(count, INDICES_PER_TASK), arguments | {"count": count})
 
     def quantizer(
-        self, job: Job, rule: str | None, matrices: int, arguments: Arguments
-    ) -> list[Step]:
-        if job.layout.format.tensor_scale or not is_row_by_row(job.layout, rule):
+        self, conversion: ConversionKind, rule: str | None, matrices: int, arguments: Arguments
+    ) -> list[Launch]:
+        if conversion.layout.format.tensor_scale or not is_row_by_row(conversion.layout, rule):
             return []
         panels = matrices * ceil_div(arguments["rows"], PANEL)
         pieces = panels * ceil_div(arguments["columns"], quantize.COLUMNS_PER_TASK)
         threads = min(self.threads, ceil_div(panels * PANEL * arguments["columns"], 1 << 16))
-        recipe = Recipe(quantize.quantize, (self.cpu, job, rule))
-        return [Step(recipe, pieces, arguments | {"threads": threads})]
+        key = KernelKey(quantize.quantize, (self.cpu, conversion, rule))
+        return [Launch(key, pieces, arguments | {"threads": threads})]
 
-    def launcher(self, step: Step) -> Launcher:
-        function, signature = _compiled(step.recipe)
+    def launcher(self, step: Launch) -> Launcher:
+        function, signature = _compiled(step.key)
         values, pack = signature.bind(step.arguments), signature.packer.pack
         run, tasks = self._pool.run, step.blocks
         threads = min(step.arguments.get("threads", self.threads), tasks)
@@ -123,24 +118,24 @@ class CpuBackend(Backend):
     def _tiled(self, problem: Problem) -> Plan:
         if problem.d.kind.axis != COLUMNS and not (problem.split_length and problem.is_complex):
             problem = problem.transposed()
-        decodings = _decodings(problem)
-        type = f64 if decodings is None or problem.sums == dtypes.float64 else f32
+        dequants = _dequants(problem)
+        type = f64 if dequants is None or problem.acc_dtype == dtypes.float64 else f32
         sizes, threads = tiled.blocking(self.cpu), self._threads_for(problem)
         rows, columns = _task_shape(problem, sizes, threads)
-        recipe = Recipe(tiled.tiled, (self.cpu, problem.kind, decodings or CAREFUL, type, sizes))
+        key = KernelKey(tiled.tiled, (self.cpu, problem.kind, dequants or FALLBACK, type, sizes))
         summary = (
             f"{self.cpu.name}, {sizes.tile_rows} x {sizes.tile_vectors * self.cpu.lanes(type)} "
             f"sums in {type} registers, tasks of {rows} x {columns}, {threads} threads"
         )
-        return Plan("tiled", summary, (_step(recipe, problem, rows, columns, threads),))
+        return Plan("tiled", summary, (_step(key, problem, rows, columns, threads),))
 
     def _byte_dots(self, problem: Problem) -> Plan:
         problem = problem if problem.d.kind.axis == COLUMNS else problem.transposed()
         sizes, threads = byte_dots.blocking(self.cpu), self._threads_for(problem)
         rows, columns = _task_shape(problem, sizes, threads)
-        recipe = Recipe(byte_dots.byte_dots, (self.cpu, problem.kind, _decodings(problem), sizes))
+        key = KernelKey(byte_dots.byte_dots, (self.cpu, problem.kind, _dequants(problem), sizes))
         summary = f"{self.cpu.name}, integer sums, tasks of {rows} x {columns}, {threads} threads"
-        return Plan("byte_dots", summary, (_step(recipe, problem, rows, columns, threads),))
+        return Plan("byte_dots", summary, (_step(key, problem, rows, columns, threads),))
 
     def _few_rows(self, problem: Problem) -> Plan:
         registers = few_rows.register_tile(self.cpu, min(problem.rows_together, few_rows.MAX_ROWS))
@@ -148,30 +143,30 @@ class CpuBackend(Backend):
         # Several tasks a thread even out their speeds; each converts the activations anew.
         columns = round_up(ceil_div(problem.n, 1 if threads == 1 else 4 * threads), 64)
         columns = min(columns, few_rows.MAX_COLUMNS)
-        recipe = Recipe(few_rows.few_rows, (self.cpu, problem.kind, _decodings(problem), registers))
+        key = KernelKey(few_rows.few_rows, (self.cpu, problem.kind, _dequants(problem), registers))
         summary = (
             f"{self.cpu.name}, weights decoded in registers for {registers[0]} rows at a time, "
             f"{threads} threads"
         )
-        step = _step(recipe, problem, few_rows.MAX_ROWS, columns, threads)
+        step = _step(key, problem, few_rows.MAX_ROWS, columns, threads)
         return Plan("few_rows", summary, (step,))
 
 
-def _decodings(problem: Problem) -> Decodings | None:
+def _dequants(problem: Problem) -> Dequants | None:
     """None if the operands' scales, or float64 sums, call for the careful way."""
     operands = problem.a, problem.b
-    a, b = (plain_decoding(operand.kind, f32) for operand in operands)
+    a, b = (plain_dequant(operand.kind, f32) for operand in operands)
     scales = [
         (d, x.exponents)
         for d, x in zip((a, b), operands, strict=True)
         if d and isinstance(x, Packed) and x.exponents
     ]
-    return (a, b) if problem.sums != dtypes.float64 and is_ordinary(scales) else None
+    return (a, b) if problem.acc_dtype != dtypes.float64 and scales_in_range(scales) else None
 
 
 def _can_stream(problem: Problem) -> bool:
     along_k = [not x.transposed for x in (problem.a, problem.b) if isinstance(x, Packed)]
-    return isinstance(problem.b, Packed) and all(along_k) and _decodings(problem) is not None
+    return isinstance(problem.b, Packed) and all(along_k) and _dequants(problem) is not None
 
 
 def _task_shape(problem: Problem, sizes: tiled.Blocking, threads: int) -> tuple[int, int]:
@@ -193,10 +188,10 @@ def _task_shape(problem: Problem, sizes: tiled.Blocking, threads: int) -> tuple[
     return min(((rows, columns) for rows in heights for columns in widths), key=time)
 
 
-def _step(recipe: Recipe, problem: Problem, rows: int, columns: int, threads: int) -> Step:
+def _step(key: KernelKey, problem: Problem, rows: int, columns: int, threads: int) -> Launch:
     arguments = problem.arguments() | tile_arguments(problem, rows, columns)
     arguments |= {"task_rows": rows, "task_columns": columns, "threads": threads}
-    return Step(recipe, arguments["tiles"], arguments)
+    return Launch(key, arguments["tiles"], arguments)
 
 
 def _each(cpu: Cpu, work: Callable[..., None], settings: tuple[Any, ...]) -> Kernel:
@@ -208,7 +203,7 @@ def _each(cpu: Cpu, work: Callable[..., None], settings: tuple[Any, ...]) -> Ker
 
 
 @lru_cache(maxsize=512)
-def _compiled(recipe: Recipe) -> tuple[llvm.Function, Signature]:
-    kernel = recipe.trace()
+def _compiled(key: KernelKey) -> tuple[llvm.Function, Signature]:
+    kernel = key.trace()
     assert kernel.shared_bytes <= SCRATCH_BYTES
     return llvm.Function(kernel), Signature.of(kernel)

@@ -12,35 +12,21 @@ from typing import NamedTuple
 
 from anygemm.backends.cpu.chip import Cpu
 from anygemm.backends.cpu.decode import StoredTile
+from anygemm.backends.cpu.epilogue import CACHE_LINE, Sums
 from anygemm.backends.cpu.instructions import ByteDots
-from anygemm.backends.cpu.sums import CACHE_LINE, Sums
 from anygemm.backends.cpu.tiled import STRIP, Blocking
+from anygemm.common.loaders import Loader, PackedLoader
+from anygemm.common.scheduler import Dequants, Gemm
 from anygemm.formats import Format
-from anygemm.lang import (
-    Index,
-    Kernel,
-    Pointer,
-    Value,
-    Variable,
-    argument,
-    block,
-    f32,
-    fma,
-    i32,
-    loop,
-    maximum,
-    minimum,
-    round_up,
-    shared,
-    u32,
-    when,
-    where,
-)
-from anygemm.layout import PANEL, Layout
-from anygemm.operand import PackedKind
-from anygemm.parts.factors import Factor, PackedFactor
-from anygemm.parts.product import Decodings, Product
-from anygemm.problem import ProblemKind
+from anygemm.lang.control import Variable, loop, when
+from anygemm.lang.memory import Pointer, argument, shared
+from anygemm.lang.threads import block
+from anygemm.lang.trace import Kernel
+from anygemm.lang.types import f32, i32, u32
+from anygemm.lang.values import Index, Value, fma, maximum, minimum, round_up, where
+from anygemm.problem.gemm import ProblemKind
+from anygemm.problem.layout import PANEL, Layout
+from anygemm.problem.operand import PackedKind
 
 
 def can_multiply(cpu: Cpu, kind: ProblemKind) -> bool:
@@ -77,17 +63,17 @@ class _Panels(NamedTuple):
         return [first + line * self.width for line in range(lines)]
 
 
-def byte_dots(cpu: Cpu, kind: ProblemKind, decodings: Decodings, sizes: Blocking) -> Kernel:
-    lanes, formats = cpu.lanes(f32), [x.format for x in decodings if x]
-    run = math.gcd(Layout.span, *(format.block_length for format in formats))
+def byte_dots(cpu: Cpu, kind: ProblemKind, dequants: Dequants, sizes: Blocking) -> Kernel:
+    lanes, formats = cpu.lanes(f32), [x.format for x in dequants if x]
+    run = math.gcd(Layout.tile_k, *(format.block_length for format in formats))
     lift = _largest(formats[1])
     with Kernel("byte_dots", cpu.target) as kernel:
         a = _Panels.allocate(STRIP, STRIP, run, sizes.depth)
         b = _Panels.allocate(sizes.max_columns, sizes.tile_vectors * lanes, run, sizes.depth)
-        sums = Sums(f32.x(lanes), False, sizes[:2], sizes[3:])
+        acc = Sums(f32.x(lanes), False, sizes[:2], sizes[3:])
 
         task = argument("task_rows", i32), argument("task_columns", i32)
-        tile = Product(kind, decodings).tile(block(), *task)
+        tile = Gemm(kind, dequants).tile(block(), *task)
         rows = minimum(task[0], tile.stop_row - tile.row)
         columns = minimum(task[1], tile.b.shape[0] - tile.column)
         k_stop = where(rows > 0, maximum(tile.k_stop, tile.k_start + 1), 0)
@@ -96,25 +82,25 @@ def byte_dots(cpu: Cpu, kind: ProblemKind, decodings: Decodings, sizes: Blocking
             depth = minimum(tile.k_stop - k, sizes.depth)
             _pack(tile.b, (tile.column, k), (round_up(columns, b.width), depth), b, lanes, lift, 0)
             with loop(0, rows, STRIP) as strip:
-                strip_rows = round_up(minimum(rows - strip, STRIP), sums.rows)
+                strip_rows = round_up(minimum(rows - strip, STRIP), acc.rows)
                 _pack(tile.a, (tile.row + strip, k), (strip_rows, depth), a, lanes, 0, -lift)
-                with loop(0, columns, b.width) as j, loop(0, strip_rows, sums.rows) as i:
-                    sums.prefetch(strip + i, j)
-                    products = _multiply(a, b, i, j, depth, sums, 2 * lift * _largest(formats[0]))
-                    sums.add(strip + i, j, products, k == tile.k_start)
+                with loop(0, columns, b.width) as j, loop(0, strip_rows, acc.rows) as i:
+                    acc.prefetch(strip + i, j)
+                    products = _multiply(a, b, i, j, depth, acc, 2 * lift * _largest(formats[0]))
+                    acc.add(strip + i, j, products, k == tile.k_start)
                 with (
                     when(k + sizes.depth >= tile.k_stop),
-                    loop(strip, strip + strip_rows, sums.rows) as i,
+                    loop(strip, strip + strip_rows, acc.rows) as i,
                 ):
-                    sums.finish(tile, i, i, minimum(rows - i, sums.rows), columns)
+                    acc.finish(tile, i, i, minimum(rows - i, acc.rows), columns)
     return kernel
 
 
 def _multiply(
-    a: _Panels, b: _Panels, i: Value, j: Value, depth: Value, sums: Sums, largest: int
+    a: _Panels, b: _Panels, i: Value, j: Value, depth: Value, acc: Sums, largest: int
 ) -> list[list[Value]]:
-    lanes, rows, vectors = sums.vector.length, range(sums.rows), range(sums.vectors)
-    totals = [[Variable(0, sums.vector) for _ in vectors] for _ in rows]
+    lanes, rows, vectors = acc.vector.length, range(acc.rows), range(acc.vectors)
+    totals = [[Variable(0, acc.vector) for _ in vectors] for _ in rows]
     with loop(0, depth, a.run) as k:
         (*a_fours, a_scales, starts), (*b_fours, b_scales, _) = a.at(i, k), b.at(j, k)
         dots = [[ByteDots(starts[r].repeat(lanes), largest) for _ in vectors] for r in rows]
@@ -131,7 +117,7 @@ def _multiply(
 
 
 def _pack(
-    factor: Factor,
+    factor: Loader,
     origin: tuple[Value, Value],
     size: tuple[Value, Value],
     panels: _Panels,
@@ -140,11 +126,11 @@ def _pack(
     weight: int,
 ) -> None:
     """Each integer is raised by `lift`, and sums start from `weight` times their total."""
-    assert isinstance(factor, PackedFactor)
+    assert isinstance(factor, PackedLoader)
     last = round_up(factor.shape[0], PANEL) - lanes
-    with loop(0, size[0], lanes) as row, loop(0, size[1], Layout.span) as k:
+    with loop(0, size[0], lanes) as row, loop(0, size[1], Layout.tile_k) as k:
         tile = StoredTile(factor, minimum(origin[0] + row, last), origin[1] + k, lanes)
-        for slot in range(0, Layout.span, panels.run):
+        for slot in range(0, Layout.tile_k, panels.run):
             *fours, scales, starts = panels.at(row, k + slot)
             numbers = [
                 x for pair in range(panels.run // 2) for x in tile.whole_numbers(slot // 2 + pair)

@@ -11,26 +11,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from anygemm.backends.cpu.instructions import look_up_bytes, look_up_floats
-from anygemm.lang import (
-    Index,
-    Value,
-    current,
-    f16,
-    f32,
-    f64,
-    i16,
-    i32,
-    minimum,
-    shuffle,
-    u8,
-    u16,
-    u32,
-    vector,
-)
-from anygemm.layout import PANEL, Layout
-from anygemm.parts.decoding import placing_error
-from anygemm.parts.factors import PackedFactor
-from anygemm.parts.numbers import decode, decode_finite, decode_ordinary_scale, decode_scale
+from anygemm.common.loaders import PackedLoader
+from anygemm.common.numbers import decode, decode_finite, decode_scale, decode_scale_in_range
+from anygemm.common.scaling import bias_correction
+from anygemm.lang.trace import current
+from anygemm.lang.types import f16, f32, f64, i16, i32, u8, u16, u32
+from anygemm.lang.values import Index, Value, minimum, shuffle, vector
+from anygemm.problem.layout import PANEL, Layout
 
 
 @dataclass(frozen=True)
@@ -48,9 +35,9 @@ class PairLayout(Layout):
 class StoredTile:
     """`lanes` rows of a stored tile."""
 
-    def __init__(self, factor: PackedFactor, row: Index, column: Index, lanes: int) -> None:
+    def __init__(self, factor: PackedLoader, row: Index, column: Index, lanes: int) -> None:
         self._matrix, self._row, self._column, self._lanes = factor.matrix, row, column, lanes
-        self._element, self._careful = factor.matrix.format.element, factor.decoding is None
+        self._element, self._careful = factor.matrix.format.element, factor.dequant is None
         self._words = factor.matrix.word_pointers(row, column, 0)
         features = frozenset() if self._careful else current().target.features
         self._decode, self._error, self._order = self._by_arithmetic, 0, list(range(lanes))
@@ -62,7 +49,7 @@ class StoredTile:
                 self._by_byte_tables,
                 sorted(self._order, key=lambda r: r & 2),
             )
-        elif "f16" in features and (error := placing_error(self._element, f16)) is not None:
+        elif "f16" in features and (error := bias_correction(self._element, f16)) is not None:
             self._decode, self._error = self._as_float16, error
         self._scales: dict[int, Value] = {}
 
@@ -79,7 +66,7 @@ class StoredTile:
             if self._careful:
                 values = decode_scale(codes, type).to(f64)
             else:
-                values = decode_ordinary_scale(codes, type) * 2.0**self._error
+                values = decode_scale_in_range(codes, type) * 2.0**self._error
             self._scales[first] = values.repeat(self._lanes)
         return self._scales[first]
 
@@ -158,7 +145,7 @@ class StoredTile:
     def _scale_codes(self, column: Index) -> Value:
         matrix, format = self._matrix, self._matrix.format
         if format.block_rows == 1:
-            if matrix.layout.span % format.block_length:
+            if matrix.layout.tile_k % format.block_length:
                 column = minimum(column, matrix.shape[1] - 1)
             return (
                 matrix.scale_pointer(self._row, column // format.block_length)

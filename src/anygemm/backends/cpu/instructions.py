@@ -5,22 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from anygemm.lang import (
-    Pointer,
-    Type,
-    Value,
-    constant,
-    current,
-    f32,
-    i8,
-    i16,
-    i32,
-    pin,
-    u8,
-    u32,
-    u64,
-)
 from anygemm.lang.instructions import IndirectCall, Instruction, intrinsic
+from anygemm.lang.memory import Pointer
+from anygemm.lang.trace import current
+from anygemm.lang.types import Type, f32, i8, i16, i32, u8, u32, u64
+from anygemm.lang.values import Value, constant, pin
 
 _MXCSR_DEFAULT = 0x1F80
 

@@ -7,22 +7,13 @@ from typing import NamedTuple
 
 from anygemm.backends.cpu.decode import StoredTile
 from anygemm.backends.cpu.instructions import prefetch
-from anygemm.lang import (
-    COLUMNS,
-    ROWS,
-    Index,
-    Pointer,
-    Type,
-    Value,
-    loop,
-    minimum,
-    otherwise,
-    round_up,
-    transpose,
-    when,
-)
-from anygemm.layout import PANEL
-from anygemm.parts.factors import ComplexFactor, DenseFactor, Factor, PackedFactor
+from anygemm.common.loaders import ComplexLoader, DenseLoader, Loader, PackedLoader
+from anygemm.lang.control import loop, otherwise, when
+from anygemm.lang.layouts import COLUMNS, ROWS
+from anygemm.lang.memory import Pointer
+from anygemm.lang.types import Type
+from anygemm.lang.values import Index, Value, minimum, round_up, transpose
+from anygemm.problem.layout import PANEL
 
 Pair = tuple[Value, Value]
 LINES_AHEAD = 2
@@ -39,9 +30,9 @@ class Buffer(NamedTuple):
     """One vector."""
 
 
-def pack(factor: Factor, origin: Pair, size: Pair, buffer: Buffer) -> None:
+def pack(factor: Loader, origin: Pair, size: Pair, buffer: Buffer) -> None:
     """What lies outside the operand is zero."""
-    if isinstance(factor, PackedFactor):
+    if isinstance(factor, PackedLoader):
         _decode_tiles(factor, origin, size, buffer)
     elif factor.axis == buffer.axis:
         _copy_lines(factor, origin, (0, 0), size, buffer)
@@ -54,14 +45,14 @@ def _pair(along: Index, across: Index, axis: int) -> tuple[Index, Index]:
     return (along, across) if axis == ROWS else (across, along)
 
 
-def _prefetch(factor: DenseFactor, origin: Pair, place: tuple[Index, Index]) -> None:
+def _prefetch(factor: DenseLoader, origin: Pair, place: tuple[Index, Index]) -> None:
     """A line is too short for the hardware to do it."""
-    if factor.matrix.kind.contiguous and not isinstance(factor, ComplexFactor):
+    if factor.matrix.kind.contiguous and not isinstance(factor, ComplexLoader):
         prefetch(factor.matrix.at(origin[0] + place[0], origin[1] + place[1]), level=2)
 
 
 def _copy_lines(
-    factor: DenseFactor, origin: Pair, start: tuple[Index, Index], stop: Pair, buffer: Buffer
+    factor: DenseLoader, origin: Pair, start: tuple[Index, Index], stop: Pair, buffer: Buffer
 ) -> None:
     axis, lanes = buffer.axis, buffer.type.length
     with loop(start[1 - axis], stop[1 - axis]) as line, loop(start[axis], stop[axis], lanes) as at:
@@ -71,7 +62,7 @@ def _copy_lines(
         _prefetch(factor, origin, _pair(at, line + LINES_AHEAD, axis))
 
 
-def _turn_squares(factor: DenseFactor, origin: Pair, size: Pair, buffer: Buffer) -> None:
+def _turn_squares(factor: DenseLoader, origin: Pair, size: Pair, buffer: Buffer) -> None:
     axis, side = factor.axis, buffer.type.length
     with loop(0, size[1 - axis], side) as across, loop(0, size[axis], side) as along:
         row, k = _pair(along, across, axis)
@@ -95,8 +86,8 @@ def _turn_squares(factor: DenseFactor, origin: Pair, size: Pair, buffer: Buffer)
             _copy_lines(factor, origin, (row, k), stop, buffer)
 
 
-def _decode_tiles(factor: PackedFactor, origin: Pair, size: Pair, buffer: Buffer) -> None:
-    lanes, span = buffer.type.length, factor.matrix.layout.span
+def _decode_tiles(factor: PackedLoader, origin: Pair, size: Pair, buffer: Buffer) -> None:
+    lanes, span = buffer.type.length, factor.matrix.layout.tile_k
     (top, left), (rows, columns) = factor.stored(*origin), factor.stored(*size)
     # Rounding a size up must not lead into a panel or a tile that is not there.
     rows, columns = (

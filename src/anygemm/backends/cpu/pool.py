@@ -21,24 +21,12 @@ import numpy as np
 from anygemm.backends.cpu import openmp, system
 from anygemm.backends.cpu.chip import Cpu
 from anygemm.backends.cpu.instructions import call, default_float_mode, pause
-from anygemm.lang import (
-    Kernel,
-    Pointer,
-    Value,
-    Variable,
-    argument,
-    constant,
-    global_address,
-    i32,
-    i64,
-    llvm,
-    loop,
-    minimum,
-    otherwise,
-    pointer_argument,
-    repeat_while,
-    when,
-)
+from anygemm.lang import llvm
+from anygemm.lang.control import Variable, loop, otherwise, repeat_while, when
+from anygemm.lang.memory import Pointer, argument, pointer_argument
+from anygemm.lang.trace import Kernel
+from anygemm.lang.types import global_address, i32, i64
+from anygemm.lang.values import Value, constant, minimum
 
 SCRATCH_BYTES = 16 << 20
 """For each thread. Only the pages that kernels touch take memory."""

@@ -7,43 +7,33 @@ from operator import or_
 
 from anygemm.backends.cpu.chip import Cpu
 from anygemm.backends.cpu.instructions import prefetch
-from anygemm.lang import (
-    COLUMNS,
-    Kernel,
-    Value,
-    Variable,
-    block,
-    ceil_div,
-    f32,
-    fold,
-    i32,
-    loop,
-    maximum,
-    minimum,
-    shared,
-    transpose,
-    u32,
-)
-from anygemm.layout import PANEL, Layout
-from anygemm.parts.dense import DenseMatrix
-from anygemm.parts.quantize import encode_scaled, scale_for, widened
-from anygemm.parts.strands import Job, digits, header_words, raise_header, shape
+from anygemm.common.convert import ConversionKind, digits, header_words, raise_header, shape
+from anygemm.common.dense import DenseMatrix
+from anygemm.common.quantize import encode_scaled, scale_for, widened
+from anygemm.lang.control import Variable, loop
+from anygemm.lang.layouts import COLUMNS
+from anygemm.lang.memory import shared
+from anygemm.lang.threads import block
+from anygemm.lang.trace import Kernel
+from anygemm.lang.types import f32, i32, u32
+from anygemm.lang.values import Value, ceil_div, fold, maximum, minimum, transpose
+from anygemm.problem.layout import PANEL, Layout
 
 COLUMNS_PER_TASK = 4096
 PREFETCH_COLUMNS = 128
 
 
-def quantize(cpu: Cpu, job: Job, rule: str | None) -> Kernel:
-    layout, format, lanes = job.layout, job.layout.format, cpu.lanes(f32)
+def quantize(cpu: Cpu, conversion: ConversionKind, rule: str | None) -> Kernel:
+    layout, format, lanes = conversion.layout, conversion.layout.format, cpu.lanes(f32)
     with Kernel("quantize", cpu.target) as kernel:
         rows, columns = shape()
         pieces = ceil_div(columns, COLUMNS_PER_TASK)
         piece, panel, matrix = digits(block(), pieces, ceil_div(rows, PANEL))
-        (source, target), first = job.matrices(matrix), piece * COLUMNS_PER_TASK
+        (source, target), first = conversion.matrices(matrix), piece * COLUMNS_PER_TASK
         extremes = [Variable(0, i32.x(lanes)) for _ in range(2)]
         with loop(panel * PANEL, (panel + 1) * PANEL, lanes) as row:
-            with loop(first, minimum(first + COLUMNS_PER_TASK, columns), layout.span) as column:
-                x, codes = _load_columns(source, row, column, lanes, job), list[Value]()
+            with loop(first, minimum(first + COLUMNS_PER_TASK, columns), layout.tile_k) as column:
+                x, codes = _load_columns(source, row, column, lanes, conversion), list[Value]()
                 for slots in layout.scale_groups:
                     sizes = [abs(x[slot]).view(x[slot].type.signed) for slot in slots]
                     scales = scale_for(reduce(maximum, sizes).view(x[0].type), format, rule).to(u32)
@@ -61,16 +51,16 @@ def quantize(cpu: Cpu, job: Job, rule: str | None) -> Kernel:
 
 
 def _load_columns(
-    source: DenseMatrix, row: Value, column: Value, lanes: int, job: Job
+    source: DenseMatrix, row: Value, column: Value, lanes: int, conversion: ConversionKind
 ) -> list[Value]:
-    span = job.layout.span
+    span = conversion.layout.tile_k
     staged = shared(source.start.type, lanes * span, align=64)
     with loop(0, lanes) as i:
         for ahead in range(0, span, 64 // source.start.type.size):
             prefetch(source.at(row + i, column + (PREFETCH_COLUMNS + ahead)), level=2)
         staged[i * span] = source.load(row + i, column, span, COLUMNS)
     squares = (
-        [widened((staged + (i * span + first)).load(lanes), job) for i in range(lanes)]
+        [widened((staged + (i * span + first)).load(lanes), conversion) for i in range(lanes)]
         for first in range(0, span, lanes)
     )
     return [values for square in squares for values in transpose(square)]

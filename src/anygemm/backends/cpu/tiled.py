@@ -10,32 +10,19 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from anygemm.backends.cpu.chip import Cpu
+from anygemm.backends.cpu.epilogue import CACHE_LINE, Sums
 from anygemm.backends.cpu.instructions import prefetch
 from anygemm.backends.cpu.pack import Buffer, pack
-from anygemm.backends.cpu.sums import CACHE_LINE, Sums
+from anygemm.common.scheduler import Dequants, Gemm
 from anygemm.formats import dtypes
-from anygemm.lang import (
-    COLUMNS,
-    ROWS,
-    Kernel,
-    Pointer,
-    Type,
-    Value,
-    Variable,
-    argument,
-    block,
-    fma,
-    i32,
-    loop,
-    maximum,
-    minimum,
-    round_up,
-    shared,
-    when,
-    where,
-)
-from anygemm.parts.product import Decodings, Product
-from anygemm.problem import ProblemKind
+from anygemm.lang.control import Variable, loop, when
+from anygemm.lang.layouts import COLUMNS, ROWS
+from anygemm.lang.memory import Pointer, argument, shared
+from anygemm.lang.threads import block
+from anygemm.lang.trace import Kernel
+from anygemm.lang.types import Type, i32
+from anygemm.lang.values import Value, fma, maximum, minimum, round_up, where
+from anygemm.problem.gemm import ProblemKind
 
 STRIP = 96
 """Rows of A that are packed together: a multiple of every register tile and stored tile."""
@@ -57,7 +44,7 @@ def blocking(cpu: Cpu) -> Blocking:
     return Blocking(rows, 2, 512 if cpu.vector_bytes == 64 else 384, 11 * STRIP, 1024)
 
 
-def tiled(cpu: Cpu, kind: ProblemKind, decodings: Decodings, type: Type, sizes: Blocking) -> Kernel:
+def tiled(cpu: Cpu, kind: ProblemKind, dequants: Dequants, type: Type, sizes: Blocking) -> Kernel:
     vector = type.x(cpu.lanes(type))
     tile_rows, tile_columns = sizes.tile_rows, sizes.tile_vectors * vector.length
     with Kernel("tiled", cpu.target) as kernel:
@@ -74,10 +61,10 @@ def tiled(cpu: Cpu, kind: ProblemKind, decodings: Decodings, type: Type, sizes: 
             ROWS,
             vector,
         )
-        sums = Sums(vector, kind.sums == dtypes.int32, sizes[:2], sizes[3:])
+        acc = Sums(vector, kind.acc_dtype == dtypes.int32, sizes[:2], sizes[3:])
 
         task = argument("task_rows", i32), argument("task_columns", i32)
-        tile = Product(kind, decodings).tile(block(), *task)
+        tile = Gemm(kind, dequants).tile(block(), *task)
         rows = minimum(task[0], tile.stop_row - tile.row)
         columns = minimum(task[1], tile.b.shape[0] - tile.column)
         k_stop = where(rows > 0, maximum(tile.k_stop, tile.k_start + 1), 0)
@@ -91,16 +78,16 @@ def tiled(cpu: Cpu, kind: ProblemKind, decodings: Decodings, type: Type, sizes: 
                 pack(tile.a, (tile.row + strip, k), (strip_rows, depth), a)
                 held_at = where(is_first & is_last, 0, strip)
                 with loop(0, columns, tile_columns) as j, loop(0, strip_rows, tile_rows) as i:
-                    sums.prefetch(held_at + i, j)
+                    acc.prefetch(held_at + i, j)
                     # Each register tile fetches its share of the next panel of B.
                     ahead = b.at(j + tile_columns, i * sizes.depth // STRIP)
                     for some in (tile_rows, tile_rows * 2 // 3, tile_rows // 3):
                         with when(minimum(strip_rows - i, tile_rows) == some):
                             rows_of_a = [a.at(i, 0) + r * a_pitch for r in range(some)]
                             products = _multiply(rows_of_a, b.at(j, 0), ahead, depth, vector, sizes)
-                            sums.add(held_at + i, j, products, is_first)
+                            acc.add(held_at + i, j, products, is_first)
                 with when(is_last), loop(0, strip_rows, tile_rows) as i:
-                    sums.finish(
+                    acc.finish(
                         tile, held_at + i, strip + i, minimum(rows - strip - i, tile_rows), columns
                     )
     return kernel
@@ -110,14 +97,14 @@ def _multiply(
     a: list[Pointer], b: Pointer, ahead: Pointer, depth: Value, vector: Type, sizes: Blocking
 ) -> list[list[Value]]:
     count, lanes = sizes.tile_vectors, vector.length
-    sums = [[Variable(0, vector) for _ in range(count)] for _ in a]
+    acc = [[Variable(0, vector) for _ in range(count)] for _ in a]
     with loop(0, depth, UNROLL) as k:
         prefetch(ahead.advance(k * (count * vector.size * sizes.tile_rows // STRIP)), level=2)
         b_now = b + k * (count * lanes)
         for step in range(UNROLL):
             columns = [(b_now + (step * count + v) * lanes).load(lanes) for v in range(count)]
-            for row, line in zip(a, sums, strict=True):
+            for row, line in zip(a, acc, strict=True):
                 x = (row + k)[step].repeat(lanes)
                 for total, column in zip(line, columns, strict=True):
                     total.value = fma(x, column, total.value)
-    return [[total.value for total in line] for line in sums]
+    return [[total.value for total in line] for line in acc]

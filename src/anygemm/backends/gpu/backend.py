@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import math
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from anygemm.backends import split
+from anygemm.backends import split_k
+from anygemm.backends.base import Backend
 from anygemm.backends.gpu.chip import Gpu
+from anygemm.backends.gpu.contiguous import gathered
 from anygemm.backends.gpu.driver import Driver
-from anygemm.backends.gpu.gathering import gathered
-from anygemm.backends.gpu.tiled import tiled
-from anygemm.backends.gpu.tiling import Tiling, careful_tiling, operand_type, tilings
-from anygemm.backends.plan import Backend, Launcher, Plan, Recipe, Step
+from anygemm.backends.gpu.generic import gemm_launch, tiled
+from anygemm.backends.gpu.tiling import Tiling, operand_type, tilings
+from anygemm.common.scheduler import count_tiles
 from anygemm.formats import Format
 from anygemm.lang import Kernel, argument, block, ceil_div, i64, loop, thread
-from anygemm.layout import PANEL, Layout
-from anygemm.operand import Arguments, Dense
-from anygemm.parts.product import count_tiles, tile_arguments
-from anygemm.parts.strands import Job
-from anygemm.problem import Problem
+from anygemm.problem.gemm import Problem
+from anygemm.problem.layout import PANEL, Layout
+from anygemm.problem.operand import Arguments, Dense
+from anygemm.runtime.plan import KernelKey, Launch, Launcher, Plan
 
 EACH_THREADS = 128
 EACH_BLOCKS = 48
@@ -40,43 +41,46 @@ class GpuBackend(Backend):
         return self.gpu.layout(format)
 
     def solutions(self, problem: Problem) -> Iterator[Plan]:
-        yield from self.gpu.fast_plans(self, problem)
+        yield from self.fast_plans(problem)
         if plan := gathered(self, problem):
             yield plan
         way = problem.transposed() if problem.n < min(problem.m, 64) else problem
         best = self.best_tiling(way)
         wanted = self.splits_to_fill(way, best.shape)
         if wanted > 1:
-            yield split.split_k(self, way, wanted, partial(self.tiled, tiling=best))
+            yield split_k.split_k(self, way, wanted, partial(self.tiled, tiling=best))
         yield self.tiled(way, best)
         yield from (
             self.tiled(way, other) for other in tilings(self.gpu, way.kind) if other != best
         )
-        for splits in split.OFFERED_SPLITS:
-            if splits != wanted and split.can_split(way, splits):
-                yield split.split_k(self, way, splits, partial(self.tiled, tiling=best))
-        yield from self.gpu.last_plans(self, way)
+        for splits in split_k.OFFERED_SPLITS:
+            if splits != wanted and split_k.can_split(way, splits):
+                yield split_k.split_k(self, way, splits, partial(self.tiled, tiling=best))
+        yield from self.last_plans(way)
+
+    @abstractmethod
+    def fast_plans(self, problem: Problem) -> Iterator[Plan]:
+        """Gives the plans of the vendor's kernels whose preconditions hold, best first."""
+
+    def last_plans(self, problem: Problem) -> Iterator[Plan]:
+        """Gives the plans that only `solution=` may choose."""
+        return iter(())
 
     def each(
         self, count: int, work: Callable[..., None], settings: tuple[Any, ...], arguments: Arguments
-    ) -> Step:
-        recipe = Recipe(_each, (self.gpu, work, settings))
-        blocks = min(ceil_div(count, EACH_THREADS), EACH_BLOCKS * self.gpu.cores)
-        return Step(recipe, blocks, arguments | {"count": count, "stride": blocks * EACH_THREADS})
+    ) -> Launch:
+        key = KernelKey(_each, (self.gpu, work, settings))
+        blocks = min(ceil_div(count, EACH_THREADS), EACH_BLOCKS * self.gpu.sm_count)
+        return Launch(key, blocks, arguments | {"count": count, "stride": blocks * EACH_THREADS})
 
-    def quantizer(
-        self, job: Job, rule: str | None, matrices: int, arguments: Arguments
-    ) -> list[Step]:
-        return self.gpu.quantizer(job, rule, matrices, arguments)
-
-    def launcher(self, step: Step) -> Launcher:
+    def launcher(self, step: Launch) -> Launcher:
         return self.driver.launcher(step)
 
     def splits_to_fill(self, problem: Problem, shape: tuple[int, int]) -> int:
         """Of K, to give idle cores work."""
-        idle = self.gpu.cores // count_tiles(problem, *shape)
+        idle = self.gpu.sm_count // count_tiles(problem, *shape)
         wanted = min(2 * idle, problem.k // SHORTEST_PIECE, 64) if idle > 1 else 1
-        return wanted if wanted > 1 and split.can_split(problem, wanted) else 1
+        return wanted if wanted > 1 and split_k.can_split(problem, wanted) else 1
 
     def can_rebase(self, problem: Problem) -> bool:
         steps = [
@@ -93,38 +97,22 @@ class GpuBackend(Backend):
     def best_tiling(self, problem: Problem) -> Tiling:
         """The largest that nearly fills the chip and is not mostly padding."""
         *larger, smallest = tilings(self.gpu, problem.kind)
-        wanted = 192 * self.gpu.cores // self.gpu.target.wave_size
+        wanted = 192 * self.gpu.sm_count // self.gpu.target.wave_size
         fills = (t for t in larger if count_tiles(problem, *t.shape) * math.prod(t.waves) >= wanted)
         return next((t for t in fills if 2 * problem.rows_together > t.shape[0]), smallest)
 
     def tiled(self, problem: Problem, tiling: Tiling) -> Plan:
         kind, (rows, columns) = problem.kind, tiling.shape
         tiling = tiling._replace(rebases=self.can_rebase(problem))
-        recipe = Recipe(tiled, (self.gpu, kind, operand_type(self.gpu, kind)[1], tiling))
+        key = KernelKey(tiled, (self.gpu, kind, operand_type(self.gpu, kind)[1], tiling))
         instruction = tiling.instruction(self.gpu, 1, 1).name
         summary = f"tiles of {rows} x {columns} x {tiling.depth} in {tiling.type}, on {instruction}"
-        step = replace(self.product_step(recipe, problem, tiling.shape), starts_early=False)
+        step = replace(gemm_launch(self.gpu, key, problem, tiling.shape), pdl=False)
         return Plan(f"tiled {rows}x{columns}", summary, (step,))
-
-    def product_step(
-        self,
-        recipe: Recipe,
-        problem: Problem,
-        shape: tuple[int, int],
-        blocks: int = 0,
-        cluster: int = 1,
-        **extra: Any,
-    ) -> Step:
-        """A block for each tile, unless `blocks` says otherwise."""
-        arguments = problem.arguments() | tile_arguments(problem, *shape) | extra
-        careful = careful_tiling(self.gpu, problem.kind).shape
-        arguments |= tile_arguments(problem, *careful, name="careful_tiles")
-        arguments["blocks"] = blocks or arguments["tiles"]
-        return Step(recipe, arguments["blocks"], arguments, cluster)
 
 
 def _each(gpu: Gpu, work: Callable[..., None], settings: tuple[Any, ...]) -> Kernel:
-    with Kernel(work.__name__, gpu.target, EACH_THREADS, blocks_per_core=4) as kernel:
+    with Kernel(work.__name__, gpu.target, EACH_THREADS, blocks_per_sm=4) as kernel:
         gpu.begin()
         first = block().to(i64) * EACH_THREADS + thread()
         with loop(first, argument("count", i64), argument("stride", i64)) as index:

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from anygemm.arrays import VECTOR_BYTES, Library, Shape, View, packed_strides, spec_of
-from anygemm.backends.plan import Launcher, Step
 from anygemm.formats.dtypes import DType
+from anygemm.runtime.plan import Launch, Launcher
 
 
 class Driver(ABC):
@@ -19,7 +19,7 @@ class Driver(ABC):
     name: str
 
     @abstractmethod
-    def launcher(self, step: Step) -> Launcher: ...
+    def launcher(self, step: Launch) -> Launcher: ...
 
     @abstractmethod
     def allocate(self, size: int) -> int: ...

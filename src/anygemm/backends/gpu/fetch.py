@@ -7,20 +7,20 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from anygemm.backends.gpu.chip import Gpu
-from anygemm.backends.gpu.shared_tile import SharedTile
+from anygemm.backends.gpu.smem import SmemTile
 from anygemm.backends.gpu.tiling import Tiling
+from anygemm.common.loaders import DenseLoader, Loader, PackedLoader
+from anygemm.common.packed import PackedMatrix
 from anygemm.lang import ROWS, Value, Variable, current, minimum, thread, when
-from anygemm.parts.factors import DenseFactor, Factor, PackedFactor
-from anygemm.parts.packed import PackedMatrix
 
 Deposit = Callable[[], None]
 
 
 def fetch(
-    gpu: Gpu, tiling: Tiling, factor: Factor, row: Value, k: Value, into: SharedTile, copies: bool
+    gpu: Gpu, tiling: Tiling, factor: Loader, row: Value, k: Value, into: SmemTile, copies: bool
 ) -> list[Deposit]:
     """Starts this thread's loads, or if it `copies`, its copies. What it gives ends the loads."""
-    if isinstance(factor, PackedFactor):
+    if isinstance(factor, PackedLoader):
         codes = (
             factor.matrix.rebased(gpu.rebased, *factor.stored(row, k))
             if tiling.rebases
@@ -43,7 +43,7 @@ def fetch(
     for i, j, exists in vectors:
         with when(exists):
             inside = (row + i < matrix.shape[0]) & (k + j < matrix.shape[1])
-            gpu.copy_async(into.at(i, j), matrix.at(row + i, k + j), length * type.size, inside)
+            gpu.cp_async(into.at(i, j), matrix.at(row + i, k + j), length * type.size, inside)
     return []
 
 
@@ -53,17 +53,17 @@ def _pieces(count: int) -> Iterator[tuple[Value, Value]]:
         yield minimum(thread() + first, count - 1), thread() + first < count
 
 
-def _place(into: SharedTile, length: int, piece: Value) -> tuple[Value, Value]:
+def _place(into: SmemTile, length: int, piece: Value) -> tuple[Value, Value]:
     per_line = into.shape[into.axis] // length
     along, across = piece % per_line * length, piece // per_line
     return (along, across) if into.axis == ROWS else (across, along)
 
 
 def _fetch_vector(
-    factor: DenseFactor,
+    factor: DenseLoader,
     row: Value,
     k: Value,
-    into: SharedTile,
+    into: SmemTile,
     length: int,
     i: Value,
     j: Value,
@@ -79,27 +79,27 @@ def _fetch_vector(
 
 
 def _fetch_strand(
-    factor: PackedFactor,
+    factor: PackedLoader,
     codes: PackedMatrix,
     row: Value,
     k: Value,
-    into: SharedTile,
+    into: SmemTile,
     piece: Value,
     exists: Value,
 ) -> Deposit:
     matrix, layout = factor.matrix, factor.matrix.layout
     (top, left), (height, _) = factor.stored(row, k), factor.stored(*into.shape)
-    strand, line = piece % layout.strands, piece // layout.strands
-    i, j = line % height, line // height * layout.span
+    frag, line = piece % layout.frags, piece // layout.frags
+    i, j = line % height, line // height * layout.tile_k
     words = Variable(0, matrix.words_type)
     with when((top + i < matrix.shape[0]) & (left + j < matrix.shape[1])):
-        words.value = codes.load_words(top + i, left + j, strand)
-    scales = matrix.load_scales(top + i, left + j, strand)
+        words.value = codes.load_words(top + i, left + j, frag)
+    scales = matrix.load_scales(top + i, left + j, frag)
 
     def deposit() -> None:
         with when(exists):
             values = factor.values(words.value, scales)
-            for at, slots in matrix.runs(j, strand, 16 // values.type.element.size):
+            for at, slots in matrix.runs(j, frag, 16 // values.type.element.size):
                 into.at(*factor.stored(i, at)).store(values[slots])
 
     return deposit

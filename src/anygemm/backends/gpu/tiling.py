@@ -6,30 +6,18 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from anygemm.backends.gpu import scaling
+from anygemm.backends.gpu import promotion
 from anygemm.backends.gpu.chip import Gpu
-from anygemm.backends.gpu.shared_tile import tile_bytes
+from anygemm.backends.gpu.smem import tile_bytes
+from anygemm.common.scaling import half_type, plain_dequant
+from anygemm.common.scheduler import FALLBACK, Dequants
 from anygemm.formats import dtypes
-from anygemm.lang import (
-    ROWS,
-    Digit,
-    LaneLayout,
-    MatrixInstruction,
-    Type,
-    Value,
-    bf16,
-    f16,
-    f32,
-    f64,
-    fma,
-    i8,
-    i32,
-    u32,
-)
-from anygemm.operand import DenseKind, Kind, PackedKind
-from anygemm.parts.decoding import half_type, plain_decoding
-from anygemm.parts.product import CAREFUL, Decodings
-from anygemm.problem import ProblemKind
+from anygemm.lang.instructions import MatrixInstruction
+from anygemm.lang.layouts import ROWS, LaneLayout, Mode
+from anygemm.lang.types import Type, bf16, f16, f32, f64, i8, i32, u32
+from anygemm.lang.values import Value, fma
+from anygemm.problem.gemm import ProblemKind
+from anygemm.problem.operand import DenseKind, Kind, PackedKind
 
 SHAPES = ((128, 128), (128, 64), (64, 64), (32, 64))
 _DEPTHS, _UNROLLS = {1: 64, 2: 32, 4: 16, 8: 16}, {1: 64, 2: 32, 4: 16, 8: 8}
@@ -60,27 +48,27 @@ class Tiling(NamedTuple):
         )
 
 
-def operand_type(gpu: Gpu, kind: ProblemKind) -> tuple[Type, Decodings]:
+def operand_type(gpu: Gpu, kind: ProblemKind) -> tuple[Type, Dequants]:
     """The narrowest that holds both exactly and that the chip has an instruction for."""
-    if kind.sums == dtypes.float64:
-        return f64, CAREFUL
-    if kind.sums == dtypes.int32:
-        return i8 if gpu.matrix_instruction(i8) else i32, CAREFUL
+    if kind.acc_dtype == dtypes.float64:
+        return f64, FALLBACK
+    if kind.acc_dtype == dtypes.int32:
+        return i8 if gpu.matrix_instruction(i8) else i32, FALLBACK
     halves = [type for type in (bf16, f16) if gpu.matrix_instruction(type)]
     type = (
         None if kind.is_complex else half_type(kind.a, kind.b, _step(gpu, halves), halves)
     ) or f32
-    a, b = (plain_decoding(x, type, gpu.keeps_subnormals) for x in (kind.a, kind.b))
+    a, b = (plain_dequant(x, type, gpu.keeps_subnormals) for x in (kind.a, kind.b))
     return type, (a, b)
 
 
 def tilings(gpu: Gpu, kind: ProblemKind) -> Iterator[Tiling]:
     """Those that fit the chip, largest first."""
-    type, decodings = operand_type(gpu, kind)
+    type, dequants = operand_type(gpu, kind)
     mma, operands = gpu.matrix_instruction(type), (kind.a, kind.b)
-    interval = scaling.interval(kind, decodings)
+    interval = promotion.interval(kind, dequants)
     scale_every = math.gcd(interval, 32) if interval else 0
-    can_copy = [gpu.copies_async and not kind.is_complex and _is_held_as(x, type) for x in operands]
+    can_copy = [gpu.has_cp_async and not kind.is_complex and _is_held_as(x, type) for x in operands]
     depth = 32 if type == f32 and all(can_copy) else _DEPTHS[type.size]
     depth = max(depth, *(_least_extents(x)[1] for x in operands))
     unroll = scale_every or (_UNROLLS[type.size] if mma or type == f32 else 4)
@@ -90,8 +78,8 @@ def tilings(gpu: Gpu, kind: ProblemKind) -> Iterator[Tiling]:
         if any(n < max(_least_extents(x)[0], 2 * mma.shape[0] if mma else 0) for n, x in sides):
             continue
         size = sum(tile_bytes(type, (n, depth), _axis(x)) for n, x in sides)
-        is_deep = all(can_copy) and 6 * size <= gpu.shared_limit
-        if buffers := min(gpu.shared_limit // size, 3 if is_deep else 2):
+        is_deep = all(can_copy) and 6 * size <= gpu.smem_capacity
+        if buffers := min(gpu.smem_capacity // size, 3 if is_deep else 2):
             waves = (2, 4) if shape == SHAPES[0] and gpu.target.wave_size == 32 else (2, 2)
             copies = can_copy[0] and buffers > 1, can_copy[1] and buffers > 1
             steps = depth if is_deep and type == f32 and shape[0] <= 64 else unroll
@@ -118,7 +106,7 @@ def _largest_shape(gpu: Gpu, kind: ProblemKind, type: Type, depth: int, scale_ev
     return int(type == f64 and gpu.target.wave_size == 32)
 
 
-def careful_tiling(gpu: Gpu, kind: ProblemKind) -> Tiling:
+def fallback_tiling(gpu: Gpu, kind: ProblemKind) -> Tiling:
     """Small in code and registers, since it rides along in every kernel that has scales."""
     (rows, a_depth), (columns, b_depth) = _least_extents(kind.a), _least_extents(kind.b)
     shape = max(rows, gpu.target.wave_size // 2), max(columns, 32)
@@ -152,7 +140,7 @@ def _least_extents(kind: Kind) -> tuple[int, int]:
     """Rows and depth: a stored tile is taken whole."""
     if isinstance(kind, DenseKind):
         return 1, 1
-    return (kind.layout.span, 1) if kind.transposed else (1, kind.layout.span)
+    return (kind.layout.tile_k, 1) if kind.transposed else (1, kind.layout.tile_k)
 
 
 def _lane_product(
@@ -166,21 +154,21 @@ def _lane_product(
         return (side, 1) if axis == ROWS else (1, lanes)
 
     (a_lane, a_slot), (b_lane, b_slot) = steps(down, a_axis), steps(across, b_axis)
-    along_k = Digit(depth, columns=1)
-    a = LaneLayout((Digit(across), Digit(down, a_lane)), (along_k, Digit(side, a_slot)))
-    b = LaneLayout((Digit(across, b_lane), Digit(down)), (along_k, Digit(side, b_slot)))
+    along_k = Mode(depth, columns=1)
+    a = LaneLayout((Mode(across), Mode(down, a_lane)), (along_k, Mode(side, a_slot)))
+    b = LaneLayout((Mode(across, b_lane), Mode(down)), (along_k, Mode(side, b_slot)))
     c = LaneLayout(
-        (Digit(across, columns=b_lane), Digit(down, a_lane)),
-        (Digit(side, columns=b_slot), Digit(side, a_slot)),
+        (Mode(across, columns=b_lane), Mode(down, a_lane)),
+        (Mode(side, columns=b_slot), Mode(side, a_slot)),
     )
 
-    def apply(left: Value, right: Value, sums: Value) -> Value:
+    def apply(left: Value, right: Value, acc: Value) -> Value:
         wrapping = u32 if type == i32 else type
-        left, right, sums = (x.view(wrapping) for x in (left, right, sums))
+        left, right, acc = (x.view(wrapping) for x in (left, right, acc))
         for k in range(depth):
             rows = left[[slot // side * depth + k for slot in range(side * side)]]
             columns = right[[slot % side * depth + k for slot in range(side * side)]]
-            sums = fma(rows, columns, sums)
-        return sums.view(type)
+            acc = fma(rows, columns, acc)
+        return acc.view(type)
 
     return MatrixInstruction("fma", type, type, a, b, c, apply)

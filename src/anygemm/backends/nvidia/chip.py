@@ -2,48 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-from anygemm.backends.gpu.backend import GpuBackend
 from anygemm.backends.gpu.chip import Gpu
-from anygemm.backends.gpu.shared_tile import SharedTile
-from anygemm.backends.nvidia import instructions as ptx
-from anygemm.backends.nvidia import plans, quantize_fp8, quantize_mx, quantize_nvfp4
-from anygemm.backends.nvidia.layout import FragmentLayout
-from anygemm.backends.plan import Plan, Step
-from anygemm.formats import Format, dtypes
-from anygemm.lang import (
-    COLUMNS,
-    ROWS,
-    Digit,
-    Index,
-    LaneLayout,
-    MatrixInstruction,
-    Pointer,
-    Target,
-    Type,
-    Value,
-    bf16,
-    ceil_div,
-    f16,
-    f64,
-    i8,
-    lane,
-    where,
-)
-from anygemm.layout import PANEL, Layout
-from anygemm.operand import Arguments, DenseKind
-from anygemm.parts.strands import Job
-from anygemm.problem import Problem
+from anygemm.backends.gpu.smem import SmemTile
+from anygemm.backends.nvidia.dequant.layout import FragmentLayout
+from anygemm.backends.nvidia.ptx import pdl, sm80
+from anygemm.formats import Format
+from anygemm.lang.instructions import MatrixInstruction
+from anygemm.lang.layouts import ROWS, LaneLayout, Mode
+from anygemm.lang.memory import Pointer
+from anygemm.lang.threads import lane
+from anygemm.lang.trace import Target
+from anygemm.lang.types import Type, bf16, f16, f64, i8
+from anygemm.lang.values import Index, Value, where
+from anygemm.problem.layout import Layout
 
 
 @dataclass(frozen=True)
 class Nvidia(Gpu):
-    copies_async = True
+    has_cp_async = True
 
     @classmethod
-    def of(cls, capability: int, cores: int, shared_limit: int) -> Nvidia:
+    def of(cls, capability: int, sm_count: int, smem_capacity: int) -> Nvidia:
         """Chips after Hopper lack `wgmma`; their drivers translate the rest of its PTX."""
         if capability < 80:
             raise ValueError(
@@ -52,7 +33,9 @@ class Nvidia(Gpu):
         levels = ["sm_80", "sm_90", "sm_90a"][: 1 + (capability >= 90) + (capability == 90)]
         features = frozenset({"f16", "bf16", *levels})
         return cls(
-            Target("nvptx64-nvidia-cuda", levels[-1], "+ptx80", features, 32), cores, shared_limit
+            Target("nvptx64-nvidia-cuda", levels[-1], "+ptx80", features, 32),
+            sm_count,
+            smem_capacity,
         )
 
     def layout(self, format: Format) -> Layout:
@@ -61,45 +44,27 @@ class Nvidia(Gpu):
     def matrix_instruction(self, type: Type) -> MatrixInstruction | None:
         if type not in (bf16, f16, i8, f64):
             return None
-        return ptx.mma(type, type == f64 and "sm_90a" in self.target.features)
-
-    def fast_plans(self, backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
-        return plans.fast_plans(backend, problem)
-
-    def quantizer(
-        self, job: Job, rule: str | None, matrices: int, arguments: Arguments
-    ) -> list[Step]:
-        plain = DenseKind(dtypes.bfloat16, COLUMNS, contiguous=True, aligned=True)
-        if "sm_90" not in self.target.features or job.dense != plain or rule == "mse":
-            return []
-        format, panels = job.layout.format, matrices * ceil_div(arguments["rows"], PANEL)
-        if quantize_mx.takes(format):
-            return [quantize_mx.step(self, job, rule, panels, arguments)]
-        if quantize_fp8.takes(format):
-            return [quantize_fp8.step(self, job, panels, arguments)]
-        if quantize_nvfp4.takes(format):
-            return quantize_nvfp4.steps(self, job, panels, arguments)
-        return []
+        return sm80.mma(type, type == f64 and "sm_90a" in self.target.features)
 
     def begin(self) -> None:
-        ptx.let_next_kernel_start()
-        ptx.wait_for_earlier_kernels()
+        pdl.launch_dependents()
+        pdl.wait()
 
-    def copy_async(self, target: Pointer, source: Pointer, size: int, exists: Value) -> None:
-        ptx.copy_async(target, source, where(exists, size, 0), keep=size < 16, size=size)
+    def cp_async(self, target: Pointer, source: Pointer, size: int, exists: Value) -> None:
+        sm80.cp_async(target, source, where(exists, size, 0), keep=size < 16, size=size)
 
-    def wait_for_copies(self, pending: int) -> None:
-        ptx.commit_copies()
-        ptx.wait_for_copies(pending)
+    def cp_async_wait(self, pending: int) -> None:
+        sm80.cp_async_commit()
+        sm80.cp_async_wait(pending)
 
-    def load_fragment(self, tile: SharedTile, layout: LaneLayout, row: Index, k: Index) -> Value:
+    def load_fragment(self, tile: SmemTile, layout: LaneLayout, row: Index, k: Index) -> Value:
         type, turned = tile.start.type, tile.axis == ROWS
         if type.size > 2 or (turned and type.size == 1):
             return tile.load(layout, row, k)
-        lines = Digit(8, columns=1) if turned else Digit(8, rows=1)
+        lines = Mode(8, columns=1) if turned else Mode(8, rows=1)
         i, j = LaneLayout((lines, *layout.slots[1:]), ()).origin(lane())
         count = layout.slot_count * type.size // 4
-        return ptx.load_matrices(tile.corner(i, j).at(row, k), count, turned).view(type)
+        return sm80.ldmatrix(tile.corner(i, j).at(row, k), count, turned).view(type)
 
 
 KNOWN = {

@@ -12,12 +12,13 @@ from typing import Any
 
 from anygemm.backends.gpu.backend import GpuBackend
 from anygemm.backends.gpu.driver import Driver
-from anygemm.backends.gpu.runtime import NO_TIMING, Function, Parameters, Runtime
+from anygemm.backends.gpu.vendor import NO_TIMING, Function, Parameters, Runtime
+from anygemm.backends.nvidia.backend import NvidiaBackend
 from anygemm.backends.nvidia.chip import Nvidia
-from anygemm.backends.nvidia.hopper import TensorMap
-from anygemm.backends.nvidia.instructions import GRIDDEPCONTROL_WAIT
-from anygemm.backends.plan import Derived, Given, Launcher, Recipe, Signature, Step
+from anygemm.backends.nvidia.ptx import pdl
+from anygemm.backends.nvidia.ptx.tma import TensorMap
 from anygemm.lang import llvm
+from anygemm.runtime.plan import Derived, Given, KernelKey, Launch, Launcher, Signature
 
 _LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _OLDEST_DRIVER = 12000
@@ -74,7 +75,7 @@ def device_count() -> int:
 
 def open_gpu(which: str) -> GpuBackend:
     driver = CudaDriver(int(which))
-    return GpuBackend(driver.gpu, driver)
+    return NvidiaBackend(driver.gpu, driver)
 
 
 class CudaDriver(Driver):
@@ -88,11 +89,11 @@ class CudaDriver(Driver):
                 "anygemm needs R525 (CUDA 12.0) or newer; upgrade the driver"
             )
         self._device = device = self._cuda.result("cuDeviceGet", c_int, index)
-        major, minor, cores, shared_limit = (
+        major, minor, sm_count, smem_capacity = (
             self._cuda.result("cuDeviceGetAttribute", c_int, attribute, device).value
             for attribute in (_MAJOR, _MINOR, _SM_COUNT, _SHARED_LIMIT)
         )
-        self.gpu = Nvidia.of(10 * major + minor, cores, shared_limit)
+        self.gpu = Nvidia.of(10 * major + minor, sm_count, smem_capacity)
         name = ctypes.create_string_buffer(256)
         self._cuda.call("cuDeviceGetName", name, len(name), device)
         self.name = name.value.decode()
@@ -101,8 +102,8 @@ class CudaDriver(Driver):
         # Never unloaded: a captured graph may hold any of them.
         self._function = cache(self._load)
 
-    def launcher(self, step: Step) -> Launcher:
-        function, library = self._function(step.recipe), self._cuda.library
+    def launcher(self, step: Launch) -> Launcher:
+        function, library = self._function(step.key), self._cuda.library
         late = {name: self._late(value) for name, value in step.arguments.items()}
         parameters, configuration = (
             Parameters(function.signature, late),
@@ -180,21 +181,21 @@ class CudaDriver(Driver):
             )
         self.wait(stream)
 
-    def _load(self, recipe: Recipe) -> Function:
-        kernel = recipe.trace()
+    def _load(self, key: KernelKey) -> Function:
+        kernel = key.trace()
         with self._inside(self._context):
             module = self._cuda.result("cuModuleLoadData", c_void_p, llvm.assembly(kernel).encode())
             handle = self._cuda.result(
                 "cuModuleGetFunction", c_void_p, module, kernel.name.encode()
             )
             self._cuda.call("cuFuncSetAttribute", handle, _MAX_DYNAMIC_SHARED, kernel.shared_bytes)
-        waits = any(op.detail is GRIDDEPCONTROL_WAIT for op in kernel.walk())
+        waits = any(op.detail is pdl.WAIT for op in kernel.walk())
         sizes = kernel.threads, kernel.shared_bytes
         return Function(handle, Signature.of(kernel), *sizes, waits_for_earlier_kernels=waits)
 
-    def _configuration(self, step: Step, function: Function) -> _Configuration:
+    def _configuration(self, step: Launch, function: Function) -> _Configuration:
         wanted = []
-        if step.starts_early and function.waits_for_earlier_kernels:
+        if step.pdl and function.waits_for_earlier_kernels:
             wanted.append(_Attribute(_MAY_START_EARLY, (1,)))
         if step.cluster > 1:
             wanted.append(_Attribute(_CLUSTER_DIMENSION, (step.cluster, 1, 1)))

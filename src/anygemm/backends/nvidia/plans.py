@@ -7,20 +7,23 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from anygemm.backends import split
+from anygemm.backends import split_k
 from anygemm.backends.gpu.backend import GpuBackend
-from anygemm.backends.nvidia import boxes, few_rows, fp8, many_rows, shapes, staging
-from anygemm.backends.nvidia.layout import SPAN
-from anygemm.backends.nvidia.operands import Operands, staged_rows
-from anygemm.backends.nvidia.pipeline import Shape
-from anygemm.backends.plan import Plan, Recipe, Step
+from anygemm.backends.gpu.generic import gemm_launch
+from anygemm.backends.nvidia import shapes
+from anygemm.backends.nvidia.dequant import prepass
+from anygemm.backends.nvidia.dequant.layout import TILE_K
+from anygemm.backends.nvidia.gemm import sm80_small_m, sm90_fp8, sm90_loads, sm90_wgmma
+from anygemm.backends.nvidia.gemm.operands import Operands, staged_rows
+from anygemm.backends.nvidia.gemm.sm90_pipeline import Shape
+from anygemm.common.scaling import constant_run
+from anygemm.common.scheduler import Dequants, count_tiles
 from anygemm.formats import MAX_EXTENT, dtypes
 from anygemm.lang import COLUMNS, bf16
-from anygemm.layout import PANEL
-from anygemm.operand import Arguments, Operand, Packed, PackedKind, Slot
-from anygemm.parts.decoding import constant_run
-from anygemm.parts.product import Decodings, count_tiles
-from anygemm.problem import Problem
+from anygemm.problem.gemm import Problem
+from anygemm.problem.layout import PANEL
+from anygemm.problem.operand import Arguments, Operand, Packed, PackedKind, Slot
+from anygemm.runtime.plan import KernelKey, Launch, Plan
 
 FP8_ROWS = 512
 """With fewer, the product is too short to repay the extra launches."""
@@ -28,7 +31,7 @@ FP8_ROWS = 512
 
 def fast_plans(backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
     plans = _in_parts(backend, _weights_last(problem))
-    return (plan for plan in plans if plan.workspace <= split.MAX_WORKSPACE)
+    return (plan for plan in plans if plan.workspace <= split_k.MAX_WORKSPACE)
 
 
 def _in_parts(backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
@@ -38,10 +41,12 @@ def _in_parts(backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
         return
     # Copying all the activations at once would take too much workspace.
     parts = [next(_plans(backend, problem.rows(i, i + rows))) for i in range(0, problem.m, rows)]
-    steps = tuple(step for part in parts for step in part.steps)
+    steps = tuple(step for part in parts for step in part.launches)
     summary = f"{parts[0].summary}; {rows} rows at a time"
     workspace, tolerance = max(x.workspace for x in parts), max(x.tolerance for x in parts)
-    yield replace(parts[0], summary=summary, steps=steps, workspace=workspace, tolerance=tolerance)
+    yield replace(
+        parts[0], summary=summary, launches=steps, workspace=workspace, tolerance=tolerance
+    )
 
 
 def _plans(backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
@@ -85,25 +90,27 @@ def _weights_last(problem: Problem) -> Problem:
 
 def _can_copy_weights(problem: Problem) -> bool:
     b = problem.b
-    if len(problem.batch) > boxes.MAX_BATCH_RANK or min(b.strides[:-2], default=0) < 0:
+    if len(problem.batch) > sm90_loads.MAX_BATCH_RANK or min(b.strides[:-2], default=0) < 0:
         return False
     if isinstance(b, Packed):
         return True
-    return boxes.has_aligned_lines(b) and (b.kind.axis == COLUMNS or b.dtype.itemsize == 2)
+    return sm90_loads.has_aligned_lines(b) and (b.kind.axis == COLUMNS or b.dtype.itemsize == 2)
 
 
-def few_rows_plan(operands: Operands, shape: few_rows.Shape) -> Plan:
+def few_rows_plan(operands: Operands, shape: sm80_small_m.Shape) -> Plan:
     problem, backend = operands.problem, operands.backend
     b = problem.b.kind
     assert isinstance(b, PackedKind)
     # In float16, scaling the sums costs less than folding wide scales, and has room for any.
     is_wide = b.layout.format.scale.mantissa_bits == 0 and constant_run(b) % 32 == 0
-    decodings = operands.decodings(may_fold=operands.type == bf16 or not is_wide)
-    recipe = Recipe(
-        few_rows.few_rows, (backend.gpu, problem.kind, operands.x_kind, decodings, shape)
+    dequants = operands.dequants(may_fold=operands.type == bf16 or not is_wide)
+    key = KernelKey(
+        sm80_small_m.few_rows, (backend.gpu, problem.kind, operands.x_kind, dequants, shape)
     )
     columns = shape.panels * PANEL
-    step = backend.product_step(recipe, problem, (shape.rows, columns), **operands.x.arguments("x"))
+    step = gemm_launch(
+        backend.gpu, key, problem, (shape.rows, columns), **operands.x.arguments("x")
+    )
     summary = f"mma.sync in {operands.type}, {columns} columns a block, K over {shape.warps} warps"
     return operands.plan("few_rows", summary, step)
 
@@ -116,18 +123,18 @@ def _wgmma_plan(operands: Operands, shape: Shape, pieces: int) -> Plan:
         x = operands.x.broadcast((*problem.batch, *operands.x.shape[-2:]))
         return many_rows_plan(replace(operands, problem=problem, x=x), shape)
 
-    return split.split_k(operands.backend, operands.problem, pieces, solve, operands.workspace)
+    return split_k.split_k(operands.backend, operands.problem, pieces, solve, operands.workspace)
 
 
 def many_rows_plan(operands: Operands, shape: Shape) -> Plan:
     problem, backend = operands.problem, operands.backend
-    x_boxes, b_boxes = many_rows.boxes(shape, operands.x_kind, problem.b.kind)
-    recipe = Recipe(
-        many_rows.many_rows,
-        (backend.gpu, problem.kind, operands.x_kind, operands.decodings(), shape),
+    x_boxes, b_boxes = sm90_wgmma.boxes(shape, operands.x_kind, problem.b.kind)
+    key = KernelKey(
+        sm90_wgmma.many_rows,
+        (backend.gpu, problem.kind, operands.x_kind, operands.dequants(), shape),
     )
     step = _pipeline_step(
-        backend, recipe, problem, shape, x_boxes.maps(operands.x) | b_boxes.maps(problem.b)
+        backend, key, problem, shape, x_boxes.maps(operands.x) | b_boxes.maps(problem.b)
     )
     name = f"many_rows {shape.rows}x{shape.columns}" + f" cluster {shape.splits}" * (
         shape.splits > 1
@@ -139,16 +146,16 @@ def many_rows_plan(operands: Operands, shape: Shape) -> Plan:
 
 
 def _pipeline_step(
-    backend: GpuBackend, recipe: Recipe, problem: Problem, shape: Shape, maps: Arguments
-) -> Step:
+    backend: GpuBackend, key: KernelKey, problem: Problem, shape: Shape, maps: Arguments
+) -> Launch:
     if shape.copied_rows:
-        lines = shape.copied_rows if problem.d.kind.axis == COLUMNS else SPAN
-        maps |= boxes.dense_map("d_map", problem.d, lines)
+        lines = shape.copied_rows if problem.d.kind.axis == COLUMNS else TILE_K
+        maps |= sm90_loads.dense_map("d_map", problem.d, lines)
     blocks = count_tiles(problem, shape.rows, shape.columns) * shape.splits
     if shape.splits == 1:
-        blocks = min(blocks, backend.gpu.cores * shape.blocks_per_core)
-    return backend.product_step(
-        recipe, problem, (shape.rows, shape.columns), blocks, shape.splits, **maps
+        blocks = min(blocks, backend.gpu.sm_count * shape.blocks_per_sm)
+    return gemm_launch(
+        backend.gpu, key, problem, (shape.rows, shape.columns), blocks, shape.splits, **maps
     )
 
 
@@ -168,11 +175,11 @@ def _is_8_bit(x: Operand) -> bool:
     return isinstance(x, Packed) and x.layout.format.element.bits == 8
 
 
-def _fp8_decodings(problem: Problem) -> Decodings | None:
+def _fp8_decodings(problem: Problem) -> Dequants | None:
     a, b = problem.a, problem.b
     if not (isinstance(a, Packed) and isinstance(b, Packed)) or a.transposed or b.transposed:
         return None
-    x, w = fp8.decoding(a.layout.format), fp8.decoding(b.layout.format)
+    x, w = sm90_fp8.dequant(a.layout.format), sm90_fp8.dequant(b.layout.format)
     if (
         x is None
         or w is None
@@ -181,37 +188,35 @@ def _fp8_decodings(problem: Problem) -> Decodings | None:
     ):
         return None
     is_once = all(y.folds or y.format.block_length == MAX_EXTENT for y in (x, w))
-    fits = math.prod(a.shape) <= split.MAX_WORKSPACE
+    fits = math.prod(a.shape) <= split_k.MAX_WORKSPACE
     return (x, w) if (fits if x.folds else is_once or x.format.block_rows % 128 == 0) else None
 
 
 def fp8_plan(
     backend: GpuBackend, problem: Problem, otherwise: Callable[[], Plan], shape: Shape
 ) -> Plan:
-    gpu, decodings, x = backend.gpu, _fp8_decodings(problem), problem.a
-    assert decodings and decodings[0] and isinstance(x, Packed)
+    gpu, dequants, x = backend.gpu, _fp8_decodings(problem), problem.a
+    assert dequants and dequants[0] and isinstance(x, Packed)
 
-    def guarded(step: Step, wanted: bool) -> Step:
-        recipe = Recipe(fp8.if_ordinary_is, (gpu, step.recipe, decodings, wanted))
+    def guarded(step: Launch, wanted: bool) -> Launch:
+        key = KernelKey(sm90_fp8.guarded, (gpu, step.key, dequants, wanted))
         headers = {"a_header": problem.a.slot, "b_header": problem.b.slot}
-        return replace(step, recipe=recipe, arguments=step.arguments | headers)
+        return replace(step, key=key, arguments=step.arguments | headers)
 
     steps, workspace = [], 0
-    if decodings[0].folds:
-        source, x = x, Packed.new(staging.E4M3, x.shape, Slot.WORKSPACE)
-        steps.append(guarded(staging.step(gpu, source, x, decodings[0]), wanted=True))
+    if dequants[0].folds:
+        source, x = x, Packed.new(prepass.E4M3, x.shape, Slot.WORKSPACE)
+        steps.append(guarded(prepass.step(gpu, source, x, dequants[0]), wanted=True))
         workspace = x.nbytes
-    x_boxes, b_boxes = fp8.boxes(shape, problem.b.kind)
-    recipe = Recipe(fp8.fp8, (gpu, problem.kind, decodings, shape))
+    x_boxes, b_boxes = sm90_fp8.boxes(shape, problem.b.kind)
+    key = KernelKey(sm90_fp8.fp8, (gpu, problem.kind, dequants, shape))
     steps.append(
-        _pipeline_step(backend, recipe, problem, shape, x_boxes.maps(x) | b_boxes.maps(problem.b))
+        _pipeline_step(backend, key, problem, shape, x_boxes.maps(x) | b_boxes.maps(problem.b))
     )
-    summary = (
-        f"wgmma in e4m3, tiles of {shape.rows} x {shape.columns}, promoted every {fp8.DEPTH} of K"
-    )
-    if any(each and each.folds for each in decodings):
+    summary = f"wgmma in e4m3, tiles of {shape.rows} x {shape.columns}, promoted every {sm90_fp8.DEPTH} of K"
+    if any(each and each.folds for each in dequants):
         fallback = otherwise()
-        steps += (guarded(step, wanted=False) for step in fallback.steps)
+        steps += (guarded(step, wanted=False) for step in fallback.launches)
         workspace = max(workspace, fallback.workspace)
         summary += f"; or, if the scales spread too far, {fallback.name}"
-    return Plan("fp8", summary, tuple(steps), workspace, tolerance=fp8.TOLERANCE)
+    return Plan("fp8", summary, tuple(steps), workspace, tolerance=sm90_fp8.TOLERANCE)

@@ -7,21 +7,23 @@ from functools import lru_cache
 from typing import Any
 
 from anygemm.backends.amd import TARGETS
+from anygemm.backends.amd.backend import AmdBackend
 from anygemm.backends.amd.chip import Amd
 from anygemm.backends.gpu.backend import GpuBackend
 from anygemm.backends.gpu.chip import Gpu
 from anygemm.backends.gpu.driver import Driver
 from anygemm.backends.nvidia import chip as nvidia_chips
-from anygemm.backends.nvidia.hopper import TensorMap
-from anygemm.backends.plan import Given, Launcher, Recipe, Step
+from anygemm.backends.nvidia.backend import NvidiaBackend
+from anygemm.backends.nvidia.ptx.tma import TensorMap
 from anygemm.backends.sim import amd, nvidia
 from anygemm.backends.sim.machine import simulate
 from anygemm.backends.sim.memory import GlobalMemory
-from anygemm.operand import Slot
+from anygemm.problem.operand import Slot
+from anygemm.runtime.plan import Given, KernelKey, Launch, Launcher
 
 MODELS = amd.MODELS | nvidia.MODELS
 
-_traced = lru_cache(maxsize=32)(Recipe.trace)
+_traced = lru_cache(maxsize=32)(KernelKey.trace)
 
 
 def open_gpu(which: str) -> GpuBackend:
@@ -29,7 +31,8 @@ def open_gpu(which: str) -> GpuBackend:
         known = ", ".join((*TARGETS, *nvidia_chips.KNOWN))
         raise ValueError(f"device is sim:{which}, but the simulator knows {known}")
     gpu = nvidia_chips.KNOWN.get(which) or Amd.of(which)
-    return GpuBackend(gpu, Simulator(which, gpu))
+    backend = AmdBackend if isinstance(gpu, Amd) else NvidiaBackend
+    return backend(gpu, Simulator(which, gpu))
 
 
 class Simulator(Driver):
@@ -37,13 +40,13 @@ class Simulator(Driver):
         self.name, self._gpu = f"simulated {which}", gpu
         self._memory = GlobalMemory()
 
-    def launcher(self, step: Step) -> Launcher:
+    def launcher(self, step: Launch) -> Launcher:
         def launch(given: Given, stream: int) -> None:
-            kernel = _traced(step.recipe)
-            if kernel.shared_bytes > self._gpu.shared_limit:
+            kernel = _traced(step.key)
+            if kernel.shared_bytes > self._gpu.smem_capacity:
                 raise ValueError(
                     f"{kernel.name} takes {kernel.shared_bytes} bytes of shared memory, "
-                    f"and the chip has {self._gpu.shared_limit}"
+                    f"and the chip has {self._gpu.smem_capacity}"
                 )
             arguments = {name: _bound(step.arguments[name], given) for name in kernel.arguments}
             simulate(kernel, step.blocks, arguments, self._memory, MODELS, step.cluster)

@@ -347,11 +347,11 @@ def fragment_of(matrix: Array, layout: LaneLayout) -> Array:
     return np.ascontiguousarray(matrix[:, *_places(layout)])
 
 
-def accumulate(a: Array, b: Array, sums: Array, layout: LaneLayout) -> Array:
+def accumulate(a: Array, b: Array, acc: Array, layout: LaneLayout) -> Array:
     """sums + a @ b.T, exact until one last rounding."""
-    wide = np.float64 if sums.dtype.kind == "f" else np.int64
-    product = a.astype(wide) @ b.astype(wide).mT
-    return np.asarray(fragment_of(product, layout) + sums).astype(sums.dtype)
+    wide = np.float64 if acc.dtype.kind == "f" else np.int64
+    gemm = a.astype(wide) @ b.astype(wide).mT
+    return np.asarray(fragment_of(gemm, layout) + acc).astype(acc.dtype)
 
 
 def matrix_product(wave: Wave, op: Op, a: Array, b: Array, c: Array, *flags: Array) -> Array:

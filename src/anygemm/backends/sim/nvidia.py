@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from anygemm.backends.nvidia.hopper import SWIZZLE_BYTES, TensorMap, wide_sums
-from anygemm.backends.nvidia.instructions import operand_layouts
+from anygemm.backends.nvidia.ptx.sm80 import operand_layouts
+from anygemm.backends.nvidia.ptx.tma import SWIZZLE_BYTES, TensorMap
+from anygemm.backends.nvidia.ptx.wgmma import acc_layout
 from anygemm.backends.sim.machine import Model, Waiting, Wave, accumulate, matrix_of, matrix_product
 from anygemm.backends.sim.memory import IN_FLIGHT, Array, Fault, Places
 from anygemm.backends.sim.values import as_bytes, joined
@@ -101,18 +102,18 @@ def _shared_operand(wave: Wave, descriptor: Array, rows: Array, dtype: Any, turn
     return np.asarray(wave.read_shared(places, IN_FLIGHT).view(dtype)[..., 0])
 
 
-def _wgmma(wave: Wave, op: Op, sums: Array, a: Array, b: Array) -> Array:
+def _wgmma(wave: Wave, op: Op, acc: Array, a: Array, b: Array) -> Array:
     type, adds, *turned = op.detail.settings
-    running, columns = wave.whole_blocks(), 2 * sums.shape[2]
+    running, columns = wave.whole_blocks(), 2 * acc.shape[2]
     dtype = np.dtype("float8_e4m3fn") if type == u8 else type.dtype
     right = _shared_operand(wave, b, np.arange(columns), dtype, turned[-1])
     if len(turned) == 2:
         left = _shared_operand(wave, a, wave.number % 4 * 16 + np.arange(16), dtype, turned[0])
     else:
         left = matrix_of(as_bytes(wave.spread(a)[running]).view(dtype), operand_layouts(type)[0])
-    result = wave.spread(sums).copy()
+    result = wave.spread(acc).copy()
     before = result[running] if adds else np.zeros_like(result[running])
-    result[running] = accumulate(left, right, before, wide_sums(columns))
+    result[running] = accumulate(left, right, before, acc_layout(columns))
     return result
 
 
@@ -147,7 +148,7 @@ def _copy_async(wave: Wave, op: Op, target: Array, source: Array, valid: Array) 
     wave.state.setdefault("cp.async", [[]])[-1].append(places)
 
 
-# Barriers
+# Mbarriers
 
 
 class _Barriers:
@@ -283,9 +284,18 @@ MODELS: dict[str, Model] = {
     "tensor.load": _load_box,
     "tensor.store": _store_box,
     "tensor.wait": _wait("tensor.store", writes=False),
-    "pin": lambda wave, op, x: x,
+    "fence_operand": lambda wave, op, x: x,
     **dict.fromkeys(
-        ("bar.warp.sync", "fence", "griddepcontrol", "prefetch", "setmaxnreg", "wgmma.fence"),
+        (
+            "bar.warp.sync",
+            "fence.proxy.async",
+            "fence.mbarrier_init",
+            "griddepcontrol.wait",
+            "griddepcontrol.launch_dependents",
+            "prefetch",
+            "setmaxnreg",
+            "wgmma.fence",
+        ),
         _nothing,
     ),
 }

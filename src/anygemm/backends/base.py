@@ -1,0 +1,41 @@
+"""What every back end offers."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from anygemm.common.convert import ConversionKind
+from anygemm.formats import Format
+from anygemm.problem.gemm import Problem
+from anygemm.problem.layout import Layout
+from anygemm.problem.operand import Arguments
+from anygemm.runtime.plan import Launch, Launcher, Plan
+
+
+class Backend(ABC):
+    @abstractmethod
+    def layout(self, format: Format) -> Layout: ...
+
+    @abstractmethod
+    def solutions(self, problem: Problem) -> Iterator[Plan]:
+        """Best first."""
+
+    @abstractmethod
+    def each(
+        self, count: int, work: Callable[..., None], settings: tuple[Any, ...], arguments: Arguments
+    ) -> Launch:
+        """A step that runs `work(index, *settings)` for every index below `count`."""
+
+    def quantizer(
+        self, conversion: ConversionKind, rule: str | None, matrices: int, arguments: Arguments
+    ) -> list[Launch]:
+        """Steps that do the work of `parts.quantize`, if there are faster ones for this job.
+
+        Their workspace has a word for each matrix that has a tensor scale, and starts as zeros.
+        """
+        return []
+
+    @abstractmethod
+    def launcher(self, step: Launch) -> Launcher: ...

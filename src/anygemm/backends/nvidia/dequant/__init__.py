@@ -1,0 +1,1 @@
+"""The packed layout, and how its codes become MMA operands."""

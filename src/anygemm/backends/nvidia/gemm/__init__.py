@@ -1,0 +1,1 @@
+"""The fast GEMM kernels, and the parts that the Hopper ones share."""

@@ -1,0 +1,1 @@
+"""PTX instructions, named as in the PTX manual."""

@@ -1,0 +1,1 @@
+"""Fast quantizers for bfloat16 activations."""

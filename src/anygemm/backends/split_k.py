@@ -1,0 +1,82 @@
+"""Split-K for any back end: pieces of K are summed apart, then added in a fixed order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from anygemm.backends.base import Backend
+from anygemm.common.dense import DenseMatrix
+from anygemm.common.numbers import PART_TYPES
+from anygemm.common.scheduler import FALLBACK, Gemm, count_tiles, tile_arguments
+from anygemm.lang import COLUMNS, Value, Variable, argument, ceil_div, i32, loop, round_up
+from anygemm.problem.gemm import Problem, ProblemKind
+from anygemm.problem.operand import Dense, DenseKind
+from anygemm.runtime.plan import Plan
+
+PIECE_MULTIPLE = 128
+"""Of K. Every schedule's step divides it."""
+MAX_WORKSPACE = 64 << 20
+OFFERED_SPLITS = (2, 5, 8)
+_VECTOR = 4
+
+
+def can_split(problem: Problem, splits: int, taken: int = 0) -> bool:
+    """`taken` bytes of the workspace have another use."""
+    size = splits * math.prod(problem.batch) * (problem.m + _VECTOR) * (problem.n + _VECTOR)
+    fits = taken + size * problem.acc_dtype.itemsize <= MAX_WORKSPACE
+    return fits and problem.k > PIECE_MULTIPLE and not problem.sizes
+
+
+def pieces_of(problem: Problem, splits: int, offset: int = 0) -> Problem:
+    """The problem whose result is each piece's plain sums, in the workspace."""
+    length = round_up(ceil_div(problem.k, splits), PIECE_MULTIPLE)
+    batch = (ceil_div(problem.k, length), *problem.batch)
+    by_rows = problem.is_complex or problem.d.kind.axis == COLUMNS
+    acc = Dense.in_workspace((*batch, problem.m, problem.n), problem.acc_dtype, offset, by_rows)
+    a, b = (x.broadcast((*batch, *x.shape[-2:])) for x in (problem.a, problem.b))
+    return replace(problem, a=a, b=b, c=None, d=acc, beta=None, epilogue=None, split_length=length)
+
+
+def split_k(
+    backend: Backend,
+    problem: Problem,
+    splits: int,
+    solve: Callable[[Problem], Plan],
+    taken: int = 0,
+) -> Plan:
+    pieces = pieces_of(problem, splits, taken)
+    inner, acc = solve(pieces), pieces.d
+    shape = _vector_shape(problem.kind)
+    arguments = problem.arguments() | tile_arguments(problem, *shape)
+    # Here the pieces are the last batch axis.
+    arguments |= acc.with_batch(problem.batch, acc.strides[1:-2]).arguments("sums")
+    arguments |= {
+        f"sums_batch_stride{len(problem.batch)}": acc.strides[0],
+        "pieces": acc.shape[0],
+    }
+    add = backend.each(
+        count_tiles(problem, *shape), add_pieces, (problem.kind, acc.kind), arguments
+    )
+    return Plan(
+        f"{inner.name} split {splits}",
+        f"{inner.summary}; K in {acc.shape[0]} pieces, added in order",
+        (*inner.launches, add),
+        taken + math.prod(acc.shape) * acc.dtype.itemsize,
+    )
+
+
+def add_pieces(index: Value, kind: ProblemKind, partials_kind: DenseKind) -> None:
+    gemm = Gemm(kind, FALLBACK)
+    tile = gemm.tile(index.to(i32), *_vector_shape(kind))
+    epilogue, type = tile.epilogue(), PART_TYPES[kind.acc_dtype]
+    total = Variable(0, (type if type.is_float else type.unsigned).x(_VECTOR))
+    with loop(0, argument("pieces", i32)) as piece:
+        acc = DenseMatrix.declare("sums", partials_kind, epilogue.shape, [*tile.batch, piece])
+        total.value += acc.load(tile.row, tile.column, _VECTOR, epilogue.axis).view(total.type)
+    epilogue.store(tile.row, tile.column, total.value.view(type), epilogue.axis)
+
+
+def _vector_shape(kind: ProblemKind) -> tuple[int, int]:
+    return (1, _VECTOR) if kind.is_complex or kind.d.axis == COLUMNS else (_VECTOR, 1)

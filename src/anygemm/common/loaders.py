@@ -1,0 +1,144 @@
+"""A or B as a product sees it: rows of real numbers along K, whatever is in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from anygemm.common.dense import DenseMatrix, Extents
+from anygemm.common.numbers import convert_exact, decode_finite, decode_scale_in_range, widen
+from anygemm.common.packed import PackedMatrix
+from anygemm.common.scaling import Dequant, ScaleMode, unshifted
+from anygemm.lang.layouts import COLUMNS, ROWS
+from anygemm.lang.types import Type, f64, u32
+from anygemm.lang.values import Index, Value, as_value, constant, minimum, shuffle, where
+from anygemm.problem.layout import PANEL
+from anygemm.problem.operand import DenseKind, Kind
+
+
+@dataclass(frozen=True, eq=False)
+class DenseLoader:
+    matrix: DenseMatrix
+    shape: Extents
+
+    @property
+    def axis(self) -> int:
+        return self.matrix.kind.axis
+
+    def fetch(self, row: Index, k: Index, count: int, axis: int, inside: bool = False) -> Value:
+        """Bits from memory. `values` is a step of its own, so that nothing waits for them."""
+        return (self.matrix.read if inside else self.matrix.load)(row, k, count, axis)
+
+    def values(self, bits: Value, row: Index, k: Index, axis: int, type: Type) -> Value:
+        return widen(bits, self.matrix.kind.dtype, type)
+
+    def load(
+        self, row: Index, k: Index, count: int, axis: int, type: Type, inside: bool = False
+    ) -> Value:
+        return self.values(self.fetch(row, k, count, axis, inside), row, k, axis, type)
+
+
+@dataclass(frozen=True, eq=False)
+class ComplexLoader(DenseLoader):
+    """x + iy is the row [x, y] in A, and the rows [x, -y] and [y, x] in B.
+
+    So the real product holds the real and imaginary parts in neighbouring columns.
+    """
+
+    is_b: bool
+
+    def fetch(self, row: Index, k: Index, count: int, axis: int, inside: bool = False) -> Value:
+        halved = self.is_b or axis == COLUMNS
+        return super().fetch(row >> self.is_b, k >> 1, count >> halved, axis, inside)
+
+    def values(self, bits: Value, row: Index, k: Index, axis: int, type: Type) -> Value:
+        parts = super().values(bits, row, k, axis, type)
+        if self.matrix.parts == 2:
+            x, y = parts[::2], parts[1::2]
+        else:
+            x, y = parts, constant(0, parts.type)
+        odd = as_value(k if axis == ROWS else row) & 1 == 1
+        if not self.is_b:
+            return where(odd, y, x) if axis == ROWS else _interleaved(x, y)
+        if axis == ROWS:
+            return _interleaved(where(odd, -y, x), where(odd, x, y))
+        return _interleaved(where(odd, y, x), where(odd, x, -y))
+
+
+@dataclass(frozen=True, eq=False)
+class PackedLoader:
+    matrix: PackedMatrix
+    shape: Extents
+    transposed: bool
+    dequant: Dequant | None
+    """None for any scales at all, in float64."""
+    shift: Any
+
+    @property
+    def axis(self) -> int:
+        return ROWS if self.transposed else COLUMNS
+
+    @property
+    def scale_mode(self) -> ScaleMode:
+        return self.dequant.mode if self.dequant else ScaleMode.FLOAT64
+
+    @property
+    def promotes(self) -> bool:
+        return self.scale_mode is ScaleMode.ACCUMULATOR
+
+    def stored(self, row: Any, k: Any) -> tuple[Any, Any]:
+        """Swaps a pair between the product's axes and the stored ones, either way."""
+        return (k, row) if self.transposed else (row, k)
+
+    def values(self, words: Value, scales: Value) -> Value:
+        """Of a fragment."""
+        matrix, format = self.matrix, self.matrix.format
+        if self.dequant is None:
+            return matrix.exact_values(words, scales, f64)
+        values = decode_finite(matrix.codes(words), format.element)
+        if self.dequant.folds:
+            factors = unshifted(decode_scale_in_range(scales, format.scale), self.shift)
+            values *= matrix.per_slot(factors)
+        return convert_exact(values, self.dequant.type)
+
+    def scale(self, row: Index, k: Index) -> Value:
+        """In float32. It must be ordinary."""
+        code = self.matrix.scale_of(*self.stored(row, k)).load()
+        return decode_scale_in_range(code.to(u32), self.matrix.format.scale)
+
+    def scale_in_panel(self, panel_row: Index, row: Value, k: Index) -> Value:
+        """As `scale`, where each row has its own. Only the panel's address has to be worked out."""
+        matrix, format = self.matrix, self.matrix.format
+        first = minimum(panel_row, matrix.shape[0] - 1) // PANEL * PANEL
+        panel = matrix.scale_pointer(first, minimum(k, matrix.shape[1] - 1) // format.block_length)
+        code = panel[matrix.layout.scale_index(row, 0)]
+        return decode_scale_in_range(code.to(u32), format.scale)
+
+
+Loader = DenseLoader | PackedLoader
+
+
+def declare_loader(
+    name: str,
+    kind: Kind,
+    shape: Extents,
+    batch: Sequence[Value],
+    *,
+    is_complex: bool = False,
+    dequant: Dequant | None = None,
+    shift: Any = 0,
+) -> Loader:
+    if not isinstance(kind, DenseKind):
+        stored = (shape[1], shape[0]) if kind.transposed else shape
+        packed = PackedMatrix.declare(name, kind.layout, stored, batch)
+        return PackedLoader(packed, shape, kind.transposed, dequant, shift)
+    if not is_complex:
+        return DenseLoader(DenseMatrix.declare(name, kind, shape, batch), shape)
+    is_b = name == "b"
+    matrix = DenseMatrix.declare(name, kind, (shape[0] >> is_b, shape[1] >> 1), batch)
+    return ComplexLoader(matrix, shape, is_b)
+
+
+def _interleaved(even: Value, odd: Value) -> Value:
+    return shuffle(even, odd, [i // 2 + i % 2 * len(even) for i in range(2 * len(even))])

@@ -1,0 +1,1 @@
+"""Plain, checked descriptions of a product and its operands. They hold no addresses."""

@@ -1,0 +1,1 @@
+"""Plans, their launches, and the arguments and compiled kernels that those need."""
