@@ -218,7 +218,7 @@ def test_tall_tiles_that_only_large_products_choose(plant, hopper, rows, d, layo
 )
 def test_wide_blocks_that_only_large_weights_choose(plant, hopper, a, b, m, panels):
     backend = open_device(hopper)[0]
-    plant(backend, "gpu", replace(backend.gpu, cores=1))
+    plant(backend, "gpu", replace(backend.gpu, sm_count=1))
     case = Case(a, b, ((m, 16 * panels - 3, 2500),))
     trial = Trial(case, case.sizes[0], True, (), hopper, np.random.default_rng(0))
     plan = trial.solutions()[0]
@@ -229,7 +229,7 @@ def test_wide_blocks_that_only_large_weights_choose(plant, hopper, a, b, m, pane
 @pytest.mark.parametrize("b", ["fp8_row", "fp8_group", "mxfp4"])
 def test_an_fp8_block_takes_tile_after_tile(plant, b):
     backend = open_device("sim:sm_90")[0]
-    plant(backend, "gpu", replace(backend.gpu, cores=1))
+    plant(backend, "gpu", replace(backend.gpu, sm_count=1))
     case = Case("fp8_block", b, ((16, 140, 600),), "bfloat16")
     trial = Trial(case, case.sizes[0], True, (), "sim:sm_90", np.random.default_rng(0))
     (plan,) = (plan for plan in trial.solutions() if plan.name == "fp8")
