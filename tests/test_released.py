@@ -1,11 +1,14 @@
 """What was saved at format version 1 still opens, and gives what it gave."""
 
+import json
 import pickle
 
 import numpy as np
 import pytest
 
 import anygemm as ag
+from anygemm.arrays import NUMPY
+from anygemm.dispatch import context_for
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -62,3 +65,24 @@ def test_tensors(released, expected):
     assert len(pickled) == len(ag.load(released / "tensors.safetensors")) + 1 == 15
     for name, tensor in (*pickled.items(), *ag.load(released / "tensors.safetensors").items()):
         np.testing.assert_array_equal(tensor.dequantize(), expected[f"values {name}"])
+
+
+def exported_weights(released, expected, name, revision=None):
+    """The bytes and the description that an exported program holds for one weight."""
+    fields = json.loads(json.loads((released / "descriptions.json").read_text())[name])
+    context = context_for(name.partition(" ")[0], NUMPY)
+    buffer = context.bring(NUMPY.view(expected[f"bytes {name}"]))
+    return agt.operators.from_description(json.dumps([*fields[:4], revision or fields[4]]), buffer)
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "mxfp6", "mxint8", "fp8_block"])
+@pytest.mark.parametrize("device", ["cpu", "sim:sm_90", "sim:gfx950", "sim:gfx1100"])
+def test_each_devices_exported_bytes(released, expected, device, format):
+    weight = exported_weights(released, expected, f"{device} {format}")
+    np.testing.assert_array_equal(weight.dequantize(), expected[f"values {format}"])
+
+
+@pytest.mark.parametrize(("revision", "advice"), [(1, "export the program again"), (3, "upgrade")])
+def test_other_fp4_layouts_are_refused(released, expected, revision, advice):
+    with pytest.raises(ValueError, match=advice):
+        exported_weights(released, expected, "sim:sm_90 nvfp4", revision)

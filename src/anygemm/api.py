@@ -4,27 +4,28 @@ from __future__ import annotations
 
 import importlib
 import operator
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from numbers import Number
+from operator import itemgetter
 from typing import Any, NamedTuple
 
-from anygemm import tensor
-from anygemm.arrays import NUMPY, Spec, View, as_numpy, records_gradients, view
+from anygemm.arrays import View, as_numpy, check_eager, records_gradients, view
 from anygemm.backends import conversions
 from anygemm.backends.cpu.pool import MAX_THREADS
-from anygemm.caching import cached_property
-from anygemm.dispatch import context_for, cpu_backend, device_name, to_numpy
+from anygemm.calls import Options, Prepared, prepare
+from anygemm.dispatch import cpu_backend, to_numpy
 from anygemm.formats.dtypes import as_dtype
-from anygemm.problem.describe import Scalar, check_distinct, check_group_sizes, describe
-from anygemm.problem.epilogue import Expression, traced
-from anygemm.problem.operand import Dense, Packed, PackedSpec, Slot, packed_spec_of
-from anygemm.runtime.plan import Given, Plan
-from anygemm.tensor import PackedView, QuantizedTensor
+from anygemm.problem.describe import Operands, Scalar, check_group_sizes
+from anygemm.problem.epilogue import traced
+from anygemm.problem.operand import Dense
+from anygemm.runtime.arguments import Bindings, bind
+from anygemm.runtime.compile import forget_plans
+from anygemm.runtime.plan import Plan
+from anygemm.tensor import QuantizedTensor
 
-Epilogue = str | Callable[[Any], Any] | None
+EpilogueLike = str | Callable[[Any], Any] | None
 Solution = Plan | str | None
-_NAMES = ("a", "b", "c", "out", "group_sizes", "alpha", "beta")
 
 
 def gemm(
@@ -36,7 +37,7 @@ def gemm(
     beta: Any = 1,
     out: Any = None,
     out_dtype: Any = None,
-    epilogue: Epilogue = None,
+    epilogue: EpilogueLike = None,
     device: Any = None,
     solution: Solution = None,
 ) -> Any:
@@ -58,7 +59,7 @@ def grouped_gemm(
     beta: Any = 1,
     out: Any = None,
     out_dtype: Any = None,
-    epilogue: Epilogue = None,
+    epilogue: EpilogueLike = None,
     device: Any = None,
     solution: Solution = None,
 ) -> Any:
@@ -73,22 +74,20 @@ def grouped_gemm(
 
 def explain(a: Any, b: Any, c: Any = None, **options: Any) -> Plan:
     """The plan that `gemm` would run, or `grouped_gemm` if `group_sizes=` is given."""
-    return _planned(a, b, c, **options).plan
+    return next(_plans(a, b, c, every=False, **options))
 
 
 def solutions(a: Any, b: Any, c: Any = None, **options: Any) -> list[Plan]:
     """Every plan that could run, best first. It takes what `explain` takes."""
-    call = _planned(a, b, c, **options)
-    return list(call.context.plans(call.problem))
+    return list(_plans(a, b, c, every=True, **options))
 
 
 def set_num_threads(n: int) -> None:
-    """For CPU products. The results do not depend on it."""
+    """Sets how many threads a CPU product may use. The results do not depend on it."""
     if not 1 <= operator.index(n) <= MAX_THREADS:
         raise ValueError(f"n must be from 1 to {MAX_THREADS}, not {n}")
     cpu_backend().threads = int(n)
-    _prepared.cache_clear()
-    tensor.forget_plans()
+    forget_plans()
 
 
 def get_num_threads() -> int:
@@ -96,87 +95,15 @@ def get_num_threads() -> int:
 
 
 class _Held(NamedTuple):
-    """A scalar that the host holds, in the shape of a `View`."""
+    """A scalar that the host holds, or no operand at all, in the shape of a `View`."""
 
-    spec: Scalar
+    spec: Scalar | None
     pointer: float
     imaginary: float
 
 
-class _Absent(NamedTuple):
-    spec: None = None
-    pointer: int = 0
-
-
-_ABSENT, _PLAIN = _Absent(), (None,) * 4
-_ONE = _Held(Scalar.WHOLE, 1.0, 0.0)
-
-
-class _Call:
-    """Everything about a call that its operands' specs decide."""
-
-    def __init__(
-        self,
-        a: Spec | PackedSpec,
-        b: Spec | PackedSpec,
-        c: Spec | None,
-        out: Spec | None,
-        sizes: Spec | None,
-        alpha: Spec | Scalar,
-        beta: Spec | Scalar,
-        out_dtype: Any,
-        epilogue: Expression | None,
-        device: str | None,
-        solution: str | None,
-    ) -> None:
-        given = (a, b, c, out, sizes, alpha, beta)
-        specs = {
-            n: s for n, s in zip(_NAMES, given, strict=True) if isinstance(s, Spec | PackedSpec)
-        }
-        first = next((s for s in (a, b, c, out) if isinstance(s, Spec)), a)
-        # NumPy operands that follow the others to a GPU get their result back as NumPy.
-        self.context = context_for(_device_of(specs, device), first.library)
-        self.moves = any(spec.device != self.context.device for spec in specs.values())
-        self.needs_gradient = any(spec.needs_gradient for spec in specs.values())
-        self._libraries = [
-            s.library for s in specs.values() if s.library.reaches(self.context.device)
-        ]
-        if out:
-            check_distinct(out)
-        a, b, c, out, sizes, alpha, beta = map(self._arrival, given)
-        self.problem, self.shape = describe(
-            a, b, c, out, sizes, alpha, beta, out_dtype, epilogue, self.context.device
-        )
-        self._solution = solution
-
-    @cached_property
-    def plan(self) -> Plan:
-        for plan in self.context.plans(self.problem):
-            if self._solution in (None, plan.name) or self.problem.is_empty:
-                return plan
-        names = ", ".join(repr(plan.name) for plan in self.context.plans(self.problem))
-        raise ValueError(f"solution {self._solution!r} cannot run this product; these can: {names}")
-
-    @cached_property
-    def run(self) -> Callable[[Given], None]:
-        return self.context.runner(self.plan, self._libraries)
-
-    @cached_property
-    def allocate(self) -> Callable[[], Any]:
-        return self.context.memory.allocator(self.shape, self.problem.d.dtype, self.context.device)
-
-    def _arrival(self, spec: Any) -> Any:
-        if isinstance(spec, PackedSpec) and spec.device != self.context.device:
-            stored = spec.matrices.stored
-            moved = Packed.new(
-                self.context.backend.layout(stored.layout.format), stored.shape, Slot.B
-            )
-            moved = moved.mT if spec.matrices.transposed else moved
-            return packed_spec_of(moved, spec.is_vector, self.context.device, spec.library)
-        return self.context.arrival(spec) if isinstance(spec, Spec) else spec
-
-
-_prepared = lru_cache(maxsize=4096)(_Call)
+_ABSENT, _ONE = _Held(None, 0, 0), _Held(Scalar.WHOLE, 1.0, 0.0)
+_PLAIN = Options()
 
 
 def _multiply(
@@ -188,59 +115,64 @@ def _multiply(
     alpha: Any,
     beta: Any,
     out_dtype: Any,
-    epilogue: Epilogue,
+    epilogue: EpilogueLike,
     device: Any,
     solution: Solution,
 ) -> Any:
-    views = x, y, z, d, groups, p, q = _views(a, b, c, out, sizes, alpha, beta)
+    views = _views(a, b, c, out, sizes, alpha, beta)
     is_plain = out_dtype is None and epilogue is None and device is None and solution is None
     options = _PLAIN if is_plain else _options(out_dtype, epilogue, device, solution)
-    call = _prepared(x[0], y[0], z[0], d[0], groups[0], p[0], q[0], *options)
-    if call.needs_gradient and records_gradients():
+    product, m, allocate = prepare(options, *map(_spec, views))
+    context = product.context
+    if product.needs_gradient and records_gradients():
         return importlib.import_module("anygemm.torch.gradients").multiply(
             a, b, c, out, sizes, alpha, beta, out_dtype, epilogue, device, solution
         )
-    if sizes is not None and groups.spec.device == "cpu":
-        check_group_sizes(as_numpy(groups), call.problem.m)
-    if call.moves:
-        return _multiply_moved(call, (a, b), views, options, out)
+    if product.first.packed:
+        check_eager(context.library)
+    if sizes is not None and views.group_sizes.spec.device == "cpu":
+        check_group_sizes(as_numpy(views.group_sizes), m)
+    if product.moves:
+        return _multiply_moved(product, views, options, {"a": a, "b": b}, out)
     if out is not None:
-        _run_into(call, views, options)
-        d.spec.library.note_written(out)
+        _run_into(views, options)
+        views.out.spec.library.note_written(out)
         return out
-    result, context = call.allocate(), call.context
-    call.run(
-        (x[1], y[1], z[1], context.memory.pointer(result), groups[1], p[1], p[2], q[1], q[2], 0)
-    )
-    return (
-        result
-        if context.memory is context.library
-        else context.deliver(context.memory.view(result))
-    )
+    result, memory = allocate(), context.memory
+    product.run(_bindings(views, memory.pointer(result), m))
+    return result if memory is context.library else context.deliver(memory.view(result))
 
 
-def _planned(
+def _plans(
     a: Any,
     b: Any,
     c: Any,
     *,
+    every: bool,
     group_sizes: Any = None,
     alpha: Any = 1,
     beta: Any = 1,
     out: Any = None,
     out_dtype: Any = None,
-    epilogue: Epilogue = None,
+    epilogue: EpilogueLike = None,
     device: Any = None,
     solution: Solution = None,
-) -> _Call:
-    views = _views(a, b, c, out, group_sizes, alpha, beta)
-    return _prepared(
-        *[held.spec for held in views], *_options(out_dtype, epilogue, device, solution)
-    )
+) -> Iterator[Plan]:
+    """Gives plans of this call's bucket, described with the call's own M."""
+    specs = Operands(*map(_spec, _views(a, b, c, out, group_sizes, alpha, beta)))
+    options = _options(out_dtype, epilogue, device, solution)
+    exact = Prepared(specs, options)
+    product, m, _ = prepare(options, *exact.arrived)
+    for plan in product.context.plans(product.problem) if every else [product.plan]:
+        launches = (replace(x, blocks=bind([x.blocks])({"m": m})[0]) for x in plan.launches)
+        yield replace(plan, problem=str(exact.problem), launches=tuple(launches))
 
 
-def _views(a: Any, b: Any, c: Any, out: Any, sizes: Any, alpha: Any, beta: Any) -> list[Any]:
-    return [
+_spec = itemgetter(0)
+
+
+def _views(a: Any, b: Any, c: Any, out: Any, sizes: Any, alpha: Any, beta: Any) -> Operands:
+    views = (
         a._view if isinstance(a, QuantizedTensor) else view(a, "a"),
         b._view if isinstance(b, QuantizedTensor) else view(b, "b"),
         _ABSENT if c is None else view(c, "c"),
@@ -248,15 +180,14 @@ def _views(a: Any, b: Any, c: Any, out: Any, sizes: Any, alpha: Any, beta: Any) 
         _ABSENT if sizes is None else view(sizes, "group_sizes"),
         _ONE if type(alpha) is int and alpha == 1 else _scalar(alpha, "alpha"),
         _ONE if type(beta) is int and beta == 1 else _scalar(beta, "beta"),
-    ]
+    )
+    return tuple.__new__(Operands, views)  # The class's own constructor would run Python code.
 
 
-def _options(
-    out_dtype: Any, epilogue: Epilogue, device: Any, solution: Solution
-) -> tuple[Any, ...]:
+def _options(out_dtype: Any, epilogue: EpilogueLike, device: Any, solution: Solution) -> Options:
     if solution is not None and not isinstance(solution, Plan | str):
         raise TypeError(f"solution must be one of solutions(...), or its name, not {solution!r}")
-    return (
+    return Options(
         None if out_dtype is None else as_dtype(out_dtype, "out_dtype"),
         None if epilogue is None else traced(epilogue),
         None if device is None else str(device),
@@ -264,9 +195,20 @@ def _options(
     )
 
 
-def _given(views: list[Any], d: int) -> Given:
+def _bindings(views: Operands, d: int, m: int) -> Bindings:
     a, b, c, _, sizes, alpha, beta = views
-    return (a[1], b[1], c[1], d, sizes[1], alpha[1], alpha[2], beta[1], beta[2], 0)
+    return {
+        "a": a.pointer,
+        "b": b.pointer,
+        "c": c.pointer,
+        "d": d,
+        "sizes": sizes.pointer,
+        "alpha": alpha.pointer,
+        "alpha_imag": alpha[2],
+        "beta": beta.pointer,
+        "beta_imag": beta[2],
+        "m": m,
+    }
 
 
 def _writable_view(out: Any) -> View:
@@ -296,44 +238,27 @@ def _scalar(number: Any, name: str) -> _Held | View:
     return _Held(kind, value.real, 0.0)
 
 
-def _device_of(specs: dict[str, Spec | PackedSpec], asked: str | None) -> str:
-    away = {name: spec for name, spec in specs.items() if spec.device != "cpu"}
-    device = next((spec.device for spec in away.values()), "cpu")
-    if asked is not None and device.partition(":")[0] != asked:
-        is_rocm_torch = asked.startswith("cuda") and device.startswith("hip")
-        device = device if is_rocm_torch else device_name(asked)
-    for name, spec in specs.items():
-        # Nobody means weights to be copied at every call, nor a tensor that could be moved.
-        follows = asked is not None or name == "group_sizes"
-        follows |= spec.library is NUMPY and isinstance(spec, Spec)
-        if spec.device != device and not (spec.device == "cpu" and follows):
-            raise ValueError(
-                f"{name} is on {spec.device} but the product is on {device}; move it with .to()"
-            )
-    return device
-
-
-def _run_into(call: _Call, views: list[Any], options: tuple[Any, ...]) -> None:
-    out = views[3]
-    addend = 2 if call.problem.sizes is None else None  # a group's rows all read one row of c
-    if not any(_overlaps(held, out, is_c=i == addend) for i, held in enumerate(views) if i != 3):
-        call.run(_given(views, out.pointer))
-        return
-    context, spec = call.context, out.spec
-    spare = context.empty(spec.shape, spec.dtype)
-    specs = [spare.spec if i == 3 else held.spec for i, held in enumerate(views)]
-    _prepared(*specs, *options).run(_given(views, spare.pointer))
-    source, target = (
-        Dense.of(held.spec, slot).broadcast((1, 1, *spec.shape))
-        for held, slot in ((spare, Slot.A), (out, Slot.D))
-    )
-    context.run(
-        conversions.plan([conversions.copy(context.backend, source, target)]), a=spare, d=out
-    )
+def _run_into(views: Operands, options: Options) -> None:
+    """Goes through a spare array if `out` overlaps an input."""
+    out, inputs = views.out, views._asdict() | {"out": None}
+    # All rows of a group read the same row of C.
+    may_be_out = "c" if views.group_sizes is _ABSENT else None
+    overlaps = any(_overlaps(x, out, name == may_be_out) for name, x in inputs.items())
+    if overlaps:
+        context = prepare(options, *map(_spec, views))[0].context
+        views = views._replace(out=context.empty(out.spec.shape, out.spec.dtype))
+    product, m, _ = prepare(options, *map(_spec, views))
+    product.run(_bindings(views, views.out.pointer, m))
+    if overlaps:
+        source, target = (
+            Dense.of(x.spec, base).broadcast((1, 1, *out.spec.shape))
+            for x, base in ((views.out, "x"), (out, "y"))
+        )
+        context.run([conversions.copy(context.backend, source, target)], x=views.out, y=out)
 
 
 def _overlaps(held: Any, out: View, is_c: bool) -> bool:
-    if not isinstance(held, View):
+    if not isinstance(held, View) or held.spec.packed:
         return False
     mine, theirs = out.spec, held.spec
     is_alike = (mine.dtype, mine.shape, mine.strides) == (
@@ -348,25 +273,22 @@ def _overlaps(held: Any, out: View, is_c: bool) -> bool:
 
 
 def _multiply_moved(
-    call: _Call, factors: tuple[Any, Any], views: list[Any], options: tuple[Any, ...], out: Any
+    product: Prepared, views: Operands, options: Options, tensors: dict[str, Any], out: Any
 ) -> Any:
     """Copies operands from the host to the device, and the result back."""
-    context, target = call.context, views[3]
-    call.plan  # noqa: B018  (a bad solution fails before anything is copied)
-    moved = [context.bring(held) if isinstance(held, View) else held for held in views]
-    for i, factor in enumerate(factors):
-        if isinstance(views[i], PackedView):
-            moved[i] = factor.to(context.device)._view
+    context, target = product.context, views.out
+    prepare(options, *product.arrived)[0].plan  # noqa: B018  (a bad solution fails before a copy)
+    moved = {
+        name: tensors[name].to(context.device)._view if x.spec.packed else context.bring(x)
+        for name, x in views._asdict().items()
+        if isinstance(x, View)
+    }
     if out is None:
-        moved[3] = context.empty(call.shape, call.problem.d.dtype)
-    _run_into(_prepared(*[held.spec for held in moved], *options), moved, options)
+        moved["out"] = context.empty(product.shape, product.dtype)
+    _run_into(views._replace(**moved), options)
     if out is None:
-        return context.deliver(moved[3], to_host=_first_dense(views).spec.device == "cpu")
+        return context.deliver(moved["out"], to_host=product.first.device == "cpu")
     if target.spec.device != context.device:
-        as_numpy(target)[...] = to_numpy(moved[3])
+        as_numpy(target)[...] = to_numpy(moved["out"])
     target.spec.library.note_written(out)
     return out
-
-
-def _first_dense(views: list[Any]) -> Any:
-    return next((held for held in views[:4] if isinstance(held, View)), views[0])

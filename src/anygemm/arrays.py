@@ -8,13 +8,12 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from anygemm.caching import cached_property
 from anygemm.formats.dtypes import DType, as_dtype
 
 Shape = tuple[int, ...]
@@ -23,27 +22,30 @@ VECTOR_BYTES = 16
 """The widest access that a GPU thread makes, and so the alignment that matters."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Spec:
     """All that planning may know of an array. Repeated calls get the same object."""
 
     dtype: DType
     shape: Shape
     strides: Shape
-    """In bytes."""
+    """They are in bytes."""
     device: str
     library: Library
     aligned: bool = True
     needs_gradient: bool = False
+    packed: Any = None
+    """A quantized tensor has its `Packed` matrices here, and no strides."""
 
-    @cached_property
+    @property
     def span(self) -> tuple[int, int]:
         """The bytes that it may touch, counted from its pointer."""
         if 0 in self.shape:
             return 0, 0
-        reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
-        below = sum(reach for reach in reaches if reach < 0)
-        return below, sum(reaches) - below + self.dtype.itemsize
+        ends = [0, self.dtype.itemsize]
+        for n, stride in zip(self.shape, self.strides):  # noqa: B905  (it would be slower)
+            ends[stride > 0] += (n - 1) * stride
+        return ends[0], ends[1]
 
 
 class View(NamedTuple):
@@ -62,7 +64,7 @@ spec_of = lru_cache(maxsize=8192)(Spec)
 
 
 def packed_strides(shape: Shape, itemsize: int) -> Shape:
-    """Of a row-major array."""
+    """Gives the strides of a row-major array."""
     strides = [itemsize]
     for extent in shape[:0:-1]:
         strides.append(strides[-1] * extent)
@@ -129,13 +131,15 @@ class Torch(Library):
 
     def view(self, array: Any) -> View:
         torch = sys.modules["torch"]
-        _check_not_traced(torch)
-        if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        if is_traced(torch):
+            raise TypeError(_TRACED)
+        kind, plain = type(array), torch.Tensor
+        if kind is not plain and kind.__torch_dispatch__ is not plain.__torch_dispatch__:
             raise TypeError(
-                f"is a {type(array).__name__}, whose memory does not hold its values; pass a "
+                f"is a {kind.__name__}, whose memory does not hold its values; pass a "
                 "plain tensor, such as its to_local(), full_tensor() or dequantize()"
             )
-        if has_tangent(array):
+        if torch.autograd.forward_ad._current_level >= 0 and has_tangent(array):
             raise TypeError("has a tangent, and anygemm has no forward-mode gradients")
         if array.is_conj() or array.is_neg():
             array = array.resolve_conj().resolve_neg()
@@ -147,18 +151,14 @@ class Torch(Library):
             raise TypeError(
                 f"is not a plain strided tensor, or is inside a torch.func transform ({error})"
             ) from None
-        spec = _torch_spec(*facts, not pointer % VECTOR_BYTES, array.requires_grad)
-        reach = spec.span[1]
+        spec, reach = _torch_spec(*facts, not pointer % VECTOR_BYTES, array.requires_grad)
         if reach and (not start or pointer + reach > start + storage.nbytes()):
             raise TypeError("has no memory for its values; was its storage freed or resized?")
         return _new(View, (spec, pointer, array))
 
     def allocator(self, shape: Shape, dtype: DType, device: str) -> Callable[[], Any]:
-        torch = sys.modules["torch"]
-        place = torch.device(device.replace("hip", "cuda"))
         # Given one by one, the sizes are parsed faster.
-        sizes = shape or ((),)
-        return partial(torch.empty, *sizes, dtype=getattr(torch, dtype.name), device=place)
+        return partial(_torch_empty(dtype, device), *(shape or ((),)))
 
     def reaches(self, device: str) -> bool:
         if device == "cpu":
@@ -166,8 +166,6 @@ class Torch(Library):
         return device.startswith(_torch_gpu()) and sys.modules["torch"].cuda.is_available()
 
     def pointer(self, array: Any) -> int:
-        # A product of two quantized operands views no tensor, so this is its only check.
-        _check_not_traced(sys.modules["torch"], "the result ")
         return array.data_ptr()  # type: ignore[no-any-return]
 
     def stream_finder(self, device: str) -> Callable[[], int]:
@@ -252,7 +250,7 @@ def library_named(name: str) -> Library:
 
 
 def view(array: Any, name: str) -> View:
-    """`name` is the operand's, for errors."""
+    """Describes any library's array. Errors start with `name`."""
     try:
         return _viewer(type(array))(array)  # type: ignore[arg-type]
     except TypeError as error:
@@ -260,7 +258,7 @@ def view(array: Any, name: str) -> View:
 
 
 def as_numpy(host: View) -> NDArray[Any]:
-    """The same memory."""
+    """Gives a NumPy array over the same memory."""
     spec = host.spec
     interface = {
         "version": 3,
@@ -302,12 +300,16 @@ def is_traced(torch: Any) -> bool:
     return bool(proxies or state._get_dispatch_mode(state._TorchDispatchModeKey.FAKE))
 
 
-def _check_not_traced(torch: Any, subject: str = "") -> None:
-    if is_traced(torch):
-        raise TypeError(
-            f"{subject}is being traced or faked by PyTorch, which would leave this call out; "
-            "anygemm.torch.Linear can be traced"
-        )
+def check_eager(library: Library) -> None:
+    """Refuses to work behind PyTorch's back, for a call that views none of its tensors."""
+    if library is TORCH and is_traced(sys.modules["torch"]):
+        raise TypeError(f"the result {_TRACED}")
+
+
+_TRACED = (
+    "is being traced or faked by PyTorch, which would leave this call out; "
+    "anygemm.torch.Linear can be traced"
+)
 
 
 class _Memory:
@@ -335,13 +337,27 @@ def _viewer(kind: type) -> Callable[[Any], View]:
 @lru_cache(maxsize=8192)
 def _torch_spec(
     torch_dtype: Any, shape: Shape, strides: Shape, place: Any, aligned: bool, needs_gradient: bool
-) -> Spec:
+) -> tuple[Spec, int]:
+    """Gives a tensor's spec, and how many bytes it reaches past its pointer."""
+    dtype, device = _torch_names(torch_dtype, place)
+    in_bytes = tuple(map(dtype.itemsize.__mul__, strides))
+    spec = Spec(dtype, tuple(shape), in_bytes, device, TORCH, aligned, needs_gradient)
+    return spec, spec.span[1]
+
+
+@cache
+def _torch_names(dtype: Any, place: Any) -> tuple[DType, str]:
     if place.type not in ("cpu", "cuda"):
         raise TypeError(f"is on {place}; move it to the CPU or a GPU")
-    dtype = as_dtype(torch_dtype, "has a dtype that")
     device = "cpu" if place.type == "cpu" else f"{_torch_gpu()}:{place.index}"
-    in_bytes = tuple(stride * dtype.itemsize for stride in strides)
-    return Spec(dtype, tuple(shape), in_bytes, device, TORCH, aligned, needs_gradient)
+    return as_dtype(dtype, "has a dtype that"), device
+
+
+@cache
+def _torch_empty(dtype: DType, device: str) -> Callable[..., Any]:
+    torch = sys.modules["torch"]
+    place = torch.device(device.replace("hip", "cuda"))
+    return partial(torch.empty, dtype=getattr(torch, dtype.name), device=place)
 
 
 def _torch_gpu() -> str:

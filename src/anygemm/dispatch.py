@@ -1,4 +1,4 @@
-"""Problem to plan to launch, on the device that a call names."""
+"""Devices by name: their back ends, their streams, and copies to and from them."""
 
 from __future__ import annotations
 
@@ -20,12 +20,13 @@ from anygemm.backends.gpu.driver import DeviceMemory, Driver
 from anygemm.formats import dtypes
 from anygemm.formats.dtypes import DType
 from anygemm.problem.gemm import Problem
-from anygemm.problem.operand import Slot
-from anygemm.runtime.plan import Given, Plan
+from anygemm.problem.operand import Packed, packed_spec
+from anygemm.runtime.arguments import Bindings
+from anygemm.runtime.plan import Launch, Plan
 
 
 def device_name(device: object) -> str:
-    """In full: "cuda" is "cuda:0"."""
+    """Gives a device's full name, such as "cuda:0" for "cuda"."""
     name = str(device)
     if re.fullmatch(r"cpu(:0)?", name):
         return "cpu"
@@ -49,7 +50,7 @@ def _driver_module(kind: str) -> Any:
 
 @cache
 def open_device(device: str) -> tuple[Backend, Driver | None, Library]:
-    """Its back end, its driver, and the library that has arrays there when no other does."""
+    """Gives its back end, its driver, and a library that has arrays there if no other does."""
     kind, _, which = device.partition(":")
     if kind == "cpu":
         return cpu_backend(), None, NUMPY
@@ -64,7 +65,7 @@ class DeviceContext:
         self.device, self.library = device, library
         self.backend, self.driver, fallback = open_device(device)
         self.memory = library if library.reaches(device) else fallback
-        """Whose allocator and stream are used."""
+        """The library whose allocator and stream are used."""
         self.stream = self.memory.stream_finder(device)
 
     def empty(self, shape: Shape, dtype: DType) -> View:
@@ -75,30 +76,27 @@ class DeviceContext:
         for plan in found or self.backend.solutions(problem):
             yield replace(plan, problem=str(problem), device=self.device)
 
-    def runner(self, plan: Plan, others: Sequence[Library] = ()) -> Callable[[Given], None]:
-        """Takes a value for each slot; the workspace's is ignored. `others` own some operands."""
-        launchers = [self.backend.launcher(step) for step in plan.launches if step.blocks]
+    def runner(self, plan: Plan, others: Sequence[Library] = ()) -> Callable[[Bindings], None]:
+        """Compiles a plan. The libraries in `others` own some of its operands."""
+        launchers = [self.backend.launcher(launch) for launch in plan.launches if launch.blocks]
         memory, driver, find_stream = self.memory, self.driver, self.stream
         allocate = plan.workspace and memory.allocator((plan.workspace,), dtypes.uint8, self.device)
         strangers = [x for x in set(others) if x is not memory and not x.waits and driver]
 
-        def run(given: Given) -> None:
+        def run(given: Bindings) -> None:
             if allocate:
-                workspace = allocate()
-                given = (*given[:-1], memory.pointer(workspace))
+                given["workspace_owner"] = workspace = allocate()
+                given["workspace"] = memory.pointer(workspace)
             stream = find_stream()
-            for launch in launchers:
-                launch(given, stream)
+            for start in launchers:
+                start(given, stream)
 
-        def run_in_order(given: Given) -> None:
+        def run_in_order(given: Bindings) -> None:
             assert driver is not None
             theirs = [library.stream_finder(self.device)() for library in strangers]
             for stream in theirs:
                 driver.order(stream, find_stream())
-            held = allocate() if allocate else None  # it must outlive the wait
-            given = (*given[:-1], 0 if held is None else memory.pointer(held))
-            for launch in launchers:
-                launch(given, find_stream())
+            run(given)
             for stream in theirs:
                 driver.order(find_stream(), stream)
             if memory.waits:
@@ -106,16 +104,21 @@ class DeviceContext:
 
         return run_in_order if driver and (strangers or memory.waits) else run
 
-    def run(self, plan: Plan, **views: View | None) -> None:
-        """Views go by their slots' names."""
-        given = (views.get(slot.name.lower()) for slot in Slot)
-        libraries = [view.spec.library for view in views.values() if view]
-        self.runner(plan, libraries)(tuple(view.pointer if view else 0 for view in given))
+    def run(self, launches: Sequence[Launch], **views: View) -> None:
+        """Runs launches once, on arrays that are named as their operands' bases are."""
+        libraries = [view.spec.library for view in views.values()]
+        run = self.runner(Plan("conversion", "", tuple(launches)), libraries)
+        run({name: view.pointer for name, view in views.items()})
 
     def arrival(self, spec: Spec) -> Spec:
-        """What `bring` makes of an array: compact, with its axes in the same order in memory."""
+        """Tells what `bring` makes of an array: compact, with its axes in the same order."""
         if spec.device == self.device:
             return spec
+        if spec.packed:
+            stored = spec.packed.stored
+            moved = Packed.new(self.backend.layout(stored.layout.format), stored.shape, stored.base)
+            moved = moved.mT if spec.packed.transposed else moved
+            return packed_spec(moved, len(spec.shape), self.device, spec.library)
         order = sorted(range(len(spec.shape)), key=lambda axis: -abs(spec.strides[axis]))
         held = tuple(spec.shape[axis] if spec.strides[axis] else 1 for axis in order)
         strides = dict(zip(order, packed_strides(held, spec.dtype.itemsize), strict=True))
@@ -138,7 +141,7 @@ class DeviceContext:
         return View(spec, held.pointer, held.owner)
 
     def deliver(self, result: View, to_host: bool = False) -> Any:
-        """A new array, in the library's own terms. If that cannot be here, it is on the host."""
+        """Hands over a result as its library's array: here if that can be, else on the host."""
         if self.memory is self.library and not to_host:
             return result if isinstance(self.library, DeviceMemory) else result.owner
         library = self.library if self.library.reaches("cpu") else NUMPY
@@ -151,7 +154,7 @@ context_for = lru_cache(maxsize=None)(DeviceContext)
 
 
 def to_numpy(view: View) -> NDArray[Any]:
-    """A copy, unless it is on the host."""
+    """Copies an array to the host, unless it is there."""
     spec = view.spec
     context = context_for(spec.device, spec.library)
     if context.driver is None:
@@ -166,6 +169,6 @@ def to_numpy(view: View) -> NDArray[Any]:
 
 
 def gpus() -> list[str]:
-    """The real ones that this process can use."""
+    """Names the real GPUs that this process can use."""
     kinds = ("cuda", "hip")
     return [f"{kind}:{i}" for kind in kinds for i in range(_driver_module(kind).device_count())]

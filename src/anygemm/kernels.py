@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from functools import lru_cache
 from typing import Any
 
@@ -13,12 +14,11 @@ from anygemm.backends.sim.machine import SimulationError
 from anygemm.dispatch import context_for, device_name, open_device, to_numpy
 from anygemm.lang import Kernel, Target, Type
 from anygemm.lang.lower import lower
-from anygemm.problem.operand import Slot
 from anygemm.runtime.plan import KernelKey, Launch, Plan
 
 __all__ = ["SimulationError", "launch", "target_of"]
 
-_LOADED: dict[tuple[Any, ...], Kernel] = {}
+_LOADED: weakref.WeakValueDictionary[tuple[Any, ...], Kernel] = weakref.WeakValueDictionary()
 
 
 def target_of(device: str) -> Target:
@@ -49,11 +49,11 @@ def launch(kernel: Kernel, blocks: int, device: str, /, **arguments: Any) -> Non
     if not device.startswith("sim"):  # the simulator reports this very trace's lines
         kernel = _first_alike(kernel)
     moved = {name: context.bring(array) for name, array in arrays.items()}
-    step = Launch(
+    only = Launch(
         KernelKey(_itself, (kernel,)), blocks, arguments | {n: x.pointer for n, x in moved.items()}
     )
     libraries = [array.spec.library for array in moved.values()]
-    context.runner(Plan(kernel.name, "", (step,)), libraries)((0,) * len(Slot))
+    context.runner(Plan(kernel.name, "", (only,)), libraries)({})
     for name, array in arrays.items():
         if moved[name] is not array and array.spec.library.is_writable(array.owner):
             np.copyto(as_numpy(array), to_numpy(moved[name]))
@@ -61,7 +61,7 @@ def launch(kernel: Kernel, blocks: int, device: str, /, **arguments: Any) -> Non
 
 @lru_cache(maxsize=256)
 def _first_alike(kernel: Kernel) -> Kernel:
-    """A driver never unloads a kernel, so one that is traced anew must not load anew."""
+    """Finds an equal kernel, so that one that is traced anew is not loaded anew."""
     launch_facts = kernel.target, kernel.threads, kernel.shared_bytes, *kernel.arguments
     return _LOADED.setdefault((lower(kernel), *launch_facts), kernel)
 

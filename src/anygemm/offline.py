@@ -9,8 +9,8 @@ from anygemm.arrays import NUMPY, Spec, packed_strides, spec_of
 from anygemm.dispatch import DeviceContext, context_for
 from anygemm.formats import FORMATS, Format, as_format
 from anygemm.formats.dtypes import as_dtype
-from anygemm.problem.describe import Scalar, describe
-from anygemm.problem.operand import Packed, PackedSpec, Slot
+from anygemm.problem.describe import Operands, describe
+from anygemm.problem.operand import Packed, packed_spec
 from anygemm.runtime.plan import Plan
 
 
@@ -22,18 +22,17 @@ def plans(
     layouts: str = "rc",
     out_dtype: str | None = None,
 ) -> list[Plan]:
-    """Best first. `size` is M, N and K; `layouts` has A's and B's, by `r`ows or `c`olumns."""
+    """Gives the plans, best first. `size` is M, N and K; `layouts` has A's and B's, by `r`ows or `c`olumns."""
     if len(layouts) != 2 or set(layouts) - set("rc"):
         raise ValueError(f"layouts must be rr, rc, cr or cc, not {layouts!r}")
     context, (m, n, k) = context_for(f"sim:{target}", NUMPY), size
     left, right = _spec(context, a, (m, k), layouts[0]), _spec(context, b, (k, n), layouts[1])
-    one = Scalar.WHOLE
-    problem, _ = describe(left, right, None, None, None, one, one, out_dtype, None, context.device)
+    problem, _ = describe(Operands(left, right), out_dtype, None, context.device)
     return list(context.plans(problem))
 
 
 class Resources(NamedTuple):
-    """Of an AMD kernel, as LLVM reports them."""
+    """What an AMD kernel uses, as LLVM reports it."""
 
     vector_registers: int
     scalar_registers: int
@@ -47,13 +46,11 @@ class Resources(NamedTuple):
         return cls(*(int(re.findall(rf"; {label}: (\d+)", assembly)[-1]) for label in labels))
 
 
-def _spec(
-    context: DeviceContext, kind: str | Format, shape: tuple[int, int], layout: str
-) -> Spec | PackedSpec:
+def _spec(context: DeviceContext, kind: str | Format, shape: tuple[int, int], layout: str) -> Spec:
     order = -1 if layout == "c" else 1
     if isinstance(kind, Format) or kind in FORMATS:
-        stored = Packed.new(context.backend.layout(as_format(kind)), shape[::order], Slot.B)
-        return PackedSpec(stored.mT if layout == "c" else stored, False, context.device, NUMPY)
+        stored = Packed.new(context.backend.layout(as_format(kind)), shape[::order], "b")
+        return packed_spec(stored.mT if layout == "c" else stored, 2, context.device, NUMPY)
     dtype = as_dtype(kind, "an operand")
     return spec_of(
         dtype, shape, packed_strides(shape[::order], dtype.itemsize)[::order], context.device, NUMPY

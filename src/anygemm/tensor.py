@@ -7,29 +7,28 @@ import operator
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from anygemm.arrays import NUMPY, TORCH, Library, Shape, Spec, View, as_numpy, library_named, view
 from anygemm.backends import conversions
 from anygemm.caching import cached_property
-from anygemm.dispatch import DeviceContext, context_for, device_name, to_numpy
+from anygemm.dispatch import DeviceContext, context_for, device_name, open_device, to_numpy
 from anygemm.formats import Format, as_format, blocks, dtypes, packed_length
 from anygemm.formats.dtypes import DType, as_dtype, listed
+from anygemm.formats.format import Plane
 from anygemm.problem.describe import check_extents
+from anygemm.problem.dynamic import Dynamic, bucket_bound
 from anygemm.problem.layout import Exponents
-from anygemm.problem.operand import Dense, Packed, PackedSpec, Slot, packed_spec_of
-from anygemm.runtime.plan import Given
+from anygemm.problem.operand import Dense, Packed, RowsKey, as_rows, packed_spec, with_rows
+from anygemm.runtime.arguments import Bindings
+from anygemm.runtime.compile import plan_cache
+from anygemm.runtime.plan import Launch
+from anygemm.slicing import as_range, blocks_of, full_index, sliced
 
 _QUANTIZABLE = (*dtypes.FLOATS, dtypes.int8, dtypes.uint8, dtypes.int32, dtypes.int64)
-
-
-class PackedView(NamedTuple):
-    spec: PackedSpec
-    pointer: int
-    owner: View
 
 
 class QuantizedTensor:
@@ -38,12 +37,12 @@ class QuantizedTensor:
     __array_ufunc__ = None
     requires_grad = False
 
-    def __init__(self, matrices: Packed, buffer: View, library: Library, is_vector: bool) -> None:
+    def __init__(self, matrices: Packed, buffer: View, library: Library, ndim: int) -> None:
         """Private: use `quantize`, `from_codes` or `from_packed`."""
         if buffer.spec.device == "cpu" and matrices.exponents is None:
             matrices = replace(matrices, exponents=_host_exponents(buffer))
-        spec = packed_spec_of(matrices, is_vector, buffer.spec.device, library)
-        self._view = PackedView(spec, buffer.pointer, buffer)
+        spec = packed_spec(matrices, ndim, buffer.spec.device, library)
+        self._view = View(spec, buffer.pointer, buffer)
 
     def __repr__(self) -> str:
         return f"QuantizedTensor(shape={self.shape}, format={self.format}, device={self.device!r})"
@@ -71,7 +70,7 @@ class QuantizedTensor:
 
     @property
     def axis(self) -> int:
-        """The one along which a block's length runs: -1, or -2 once transposed."""
+        """The axis along which a block's length runs: -1, or -2 once transposed."""
         return -2 if self._matrices.transposed else -1
 
     @property
@@ -115,7 +114,10 @@ class QuantizedTensor:
         raise TypeError("a QuantizedTensor does not expand by itself; call dequantize()")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (*self._host_parts(), self.device, self._library.name)
+        planes = self._bit_stream(), *map(self._plane, self.format.planes[1:])
+        data, scales, tensor_scale = (*(to_numpy(x).copy() for x in planes), None)[:3]
+        fields = self.format, self.shape, tensor_scale, self.axis
+        return _rebuild, (data, scales, *fields, self.device, self._library.name)
 
     def __deepcopy__(self, memo: Any) -> QuantizedTensor:
         return self
@@ -129,38 +131,34 @@ class QuantizedTensor:
 
     def codes(self) -> Any:
         """A byte for each element."""
-        return self._context.deliver(self._codes())
+        return self._delivered(self.format.planes[0])
 
     def packed(self) -> Any:
         """The codes as `pack` gives them."""
-        bits = self.format.element.bits
-        return self._context.deliver(
-            _repacked(self._context, self._codes(), (8, bits), self.shape[-1])
-        )
+        return self._context.deliver(self._bit_stream())
 
     def scales(self) -> Any:
         """Bytes or float32s, one for each block."""
-        return self._context.deliver(self._scales())
+        return self._delivered(self.format.planes[1])
 
     @property
     def tensor_scale(self) -> Any:
         """A float32 for each matrix; None if the format has none."""
-        held = self._tensor_scale()
-        return None if held is None else self._context.deliver(held)
+        return self._delivered(self.format.planes[2]) if self.format.tensor_scale else None
 
     def to(self, device: Any) -> QuantizedTensor:
         """The same values, laid out for another device."""
         context = context_for(device_name(device), self._library)
         if context.device == self.device:
             return self
-        parts = [part and context.bring(part) for part in self._parts()]
-        return _assemble(context, *parts, format=self.format, axis=self.axis)
+        planes = [context.bring(self._plane(plane)) for plane in self.format.planes]
+        return _assemble(context, planes, self.format, self.axis)
 
     def __getitem__(self, index: Any) -> QuantizedTensor:
         """By integers and slices. Whole matrices are shared; parts of them are copied."""
-        *batch, rows, columns = _full_index(index, self.shape, self._matrices.shape)
+        *batch, rows, columns = full_index(index, self.shape, self._matrices.shape)
         matrices = self._matrices
-        sides = [_as_range(pick, n) for pick, n in zip(batch, matrices.batch, strict=True)]
+        sides = [as_range(pick, n) for pick, n in zip(batch, matrices.batch, strict=True)]
         offset = sum(side.start * s for side, s in zip(sides, matrices.strides, strict=False))
         kept = [axis for axis, pick in enumerate(batch) if isinstance(pick, slice)]
         matrices = replace(matrices, offset=matrices.offset + offset).with_batch(
@@ -213,7 +211,7 @@ class QuantizedTensor:
 
     @property
     def _matrices(self) -> Packed:
-        return self._view.spec.matrices
+        return self._view.spec.packed  # type: ignore[no-any-return]
 
     @property
     def _library(self) -> Library:
@@ -224,47 +222,30 @@ class QuantizedTensor:
         return context_for(self.device, self._library)
 
     def _seen_as(self, matrices: Packed) -> QuantizedTensor:
-        return QuantizedTensor(matrices, self._view.owner, self._library, self.ndim == 1)
+        return QuantizedTensor(matrices, self._view.owner, self._library, self.ndim)
 
-    def _read(self, conversion: Callable[..., Any], shape: Shape, dtype: DType) -> View:
+    def _read(self, conversion: Callable[..., Launch], shape: Shape, dtype: DType) -> View:
         result = self._context.empty(shape, dtype)
-        step = conversion(self._context.backend, self._matrices, _matrices_of(result.spec, Slot.D))
-        self._context.run(conversions.plan([step]), b=self._view.owner, d=result)
+        target = _as_matrices(result.spec, "y", len(self._matrices.shape))
+        launch = conversion(self._context.backend, self._matrices, target)
+        self._context.run([launch], packed=self._view.owner, y=result)
         return result
 
-    def _codes(self) -> View:
-        return self._read(conversions.codes, self.shape, dtypes.uint8)
+    def _plane(self, plane: Plane) -> View:
+        shape = plane.shape(self.shape, self._matrices.transposed)
+        return self._read(partial(conversions.load_plane, plane=plane), shape, plane.dtype)
 
-    def _scales(self) -> View:
-        grid = _grid(self.format, self.shape, self.axis)
-        return self._read(conversions.scales, grid, self.format.scale_dtype)
+    def _delivered(self, plane: Plane) -> Any:
+        return self._context.deliver(self._plane(plane))
 
-    def _tensor_scale(self) -> View | None:
-        if not self.format.tensor_scale:
-            return None
-        result = self._context.empty(self._matrices.batch, dtypes.float32)
-        target = Dense.of(result.spec, Slot.D).with_axis(-1).with_axis(-1)
-        step = conversions.copy(
-            self._context.backend, conversions.tensor_scales(self._matrices), target
-        )
-        self._context.run(conversions.plan([step]), b=self._view.owner, d=result)
-        return result
-
-    def _parts(self) -> tuple[Any, Any, Any]:
-        return self._codes(), self._scales(), self._tensor_scale()
-
-    def _host_parts(self) -> tuple[Any, ...]:
-        packed = _repacked(
-            self._context, self._codes(), (8, self.format.element.bits), self.shape[-1]
-        )
-        parts = (packed, self._scales(), self._tensor_scale())
-        data, scales, outer = (part and to_numpy(part).copy() for part in parts)
-        return data, scales, self.format, self.shape, outer, self.axis
+    def _bit_stream(self) -> View:
+        codes = self.format.planes[0]
+        return _repacked(self._context, self._plane(codes), (8, codes.bits), self.shape[-1])
 
     def _cut(self, rows: int | slice, columns: int | slice) -> QuantizedTensor:
         matrices, format = self._matrices, self.format
         sides = [
-            _as_range(pick, n) for pick, n in zip((rows, columns), matrices.shape[-2:], strict=True)
+            as_range(pick, n) for pick, n in zip((rows, columns), matrices.shape[-2:], strict=True)
         ]
         dropped = [axis for axis, pick in ((-2, rows), (-1, columns)) if isinstance(pick, int)]
         if not dropped and sides == [range(n) for n in matrices.shape[-2:]]:
@@ -274,11 +255,14 @@ class QuantizedTensor:
                 "an integer may pick a batch entry, or one line of blocks from a single matrix; "
                 "use a slice, or dequantize() first"
             )
-        block = (format.block_rows, format.block_length)[:: -1 if matrices.transposed else 1]
-        picks = [_blocks_of(side, length) for side, length in zip(sides, block, strict=True)]
-        codes, scales, outer = self._parts()
-        parts = (_sliced(codes, sides, dropped), _sliced(scales, picks, dropped), outer)
-        return _assemble(self._context, *parts, format=format, axis=-1 if dropped else self.axis)
+        planes = []
+        for plane in format.planes:
+            block = (plane.block or ())[:: -1 if matrices.transposed else 1]
+            picks = [blocks_of(side, length) for side, length in zip(sides, block, strict=False)]
+            planes.append(
+                sliced(self._plane(plane), picks, dropped) if picks else self._plane(plane)
+            )
+        return _assemble(self._context, planes, format, -1 if dropped else self.axis)
 
 
 def quantize(
@@ -288,40 +272,49 @@ def quantize(
     source = view(x, "x")
     matrices, allocate, run, context = _quantizer(source.spec, as_format(format), axis, rule)
     buffer = context.memory.view(allocate())
-    run((source.pointer, buffer.pointer, *_OTHER_SLOTS))
-    return QuantizedTensor(matrices, buffer, context.library, len(source.spec.shape) == 1)
+    run({"x": source.pointer, "packed": buffer.pointer, "m": matrices.shape[-2]})
+    return QuantizedTensor(matrices, buffer, context.library, len(source.spec.shape))
 
 
-_OTHER_SLOTS = (0,) * (len(Slot) - 2)
-
-
-@lru_cache(maxsize=1024)
+@plan_cache
 def _quantizer(
     spec: Spec, format: Format, axis: int, rule: str | None
-) -> tuple[Packed, Callable[[], Any], Callable[[Given], None], DeviceContext]:
+) -> tuple[Packed, Callable[[], Any], Callable[[Bindings], None], DeviceContext]:
     if spec.dtype not in _QUANTIZABLE:
         raise TypeError(f"x is {spec.dtype}; convert it to one of {listed(_QUANTIZABLE)}")
     context = context_for(spec.device, spec.library)
     matrices = _new_matrices(context, format, spec.shape, axis, "x")
     rule = blocks.check_rule(format, rule)
-    plan = conversions.quantize(context.backend, _matrices_of(spec, Slot.A), matrices, rule)
+    if len(spec.shape) == 2 and not matrices.transposed and (rows := as_rows(spec)):
+        run = _bucket_runner(rows, bucket_bound(spec.shape[0], spec.device), format, rule)
+    else:
+        run = _runner(spec, matrices, rule)
     allocate = context.memory.allocator((matrices.nbytes,), dtypes.uint8, context.device)
-    return matrices, allocate, context.runner(plan), context
+    return matrices, allocate, run, context
+
+
+@plan_cache
+def _bucket_runner(
+    rows: RowsKey, bound: int, format: Format, rule: str | None
+) -> Callable[[Bindings], None]:
+    spec = with_rows(rows, Dynamic(bound))
+    layout = open_device(spec.device)[0].layout(format)
+    return _runner(spec, Packed.new(layout, spec.shape, "packed"), rule)
+
+
+def _runner(spec: Spec, matrices: Packed, rule: str | None) -> Callable[[Bindings], None]:
+    context = context_for(spec.device, spec.library)
+    source = _as_matrices(spec, "x")
+    return context.runner(conversions.quantize(context.backend, source, matrices, rule))
 
 
 def in_library(tensor: QuantizedTensor, library: Library, device: str) -> QuantizedTensor:
     """Its memory is shared if it is there already, and so may be another library's."""
-    return QuantizedTensor(tensor._matrices, tensor._view.owner, library, tensor.ndim == 1).to(
-        device
-    )
-
-
-def forget_plans() -> None:
-    _quantizer.cache_clear()
+    return QuantizedTensor(tensor._matrices, tensor._view.owner, library, tensor.ndim).to(device)
 
 
 def _gemm() -> Callable[..., Any]:
-    """Looked up late, since the module that has it comes after this one."""
+    """Finds `gemm` late, since its module imports this one."""
     return sys.modules["anygemm"].gemm  # type: ignore[no-any-return]
 
 
@@ -335,24 +328,20 @@ def _new_matrices(
         raise ValueError(f"axis must be one of the last two of {name}'s {len(shape)}, not {axis}")
     layout, full = context.backend.layout(format), (1, *shape) if len(shape) == 1 else shape
     if axis % len(shape) == len(shape) - 1:
-        return Packed.new(layout, full, Slot.B)
-    return Packed.new(layout, (*full[:-2], full[-1], full[-2]), Slot.B).mT
+        return Packed.new(layout, full, "packed")
+    return Packed.new(layout, (*full[:-2], full[-1], full[-2]), "packed").mT
 
 
-def _grid(format: Format, shape: Shape, axis: int) -> Shape:
-    if axis % len(shape) == len(shape) - 1:
-        return format.scales_shape(shape)
-    *batch, columns, rows = format.scales_shape((*shape[:-2], shape[-1], shape[-2]))
-    return (*batch, rows, columns)
-
-
-def _matrices_of(spec: Spec, slot: Slot) -> Dense:
-    dense = Dense.of(spec, slot)
-    return dense.with_axis(-2) if len(spec.shape) == 1 else dense
+def _as_matrices(spec: Spec, base: str, rank: int = 2) -> Dense:
+    """Adds the axes that a vector, or a plane with one number for each matrix, lacks."""
+    dense = Dense.of(spec, base)
+    while len(dense.shape) < rank:
+        dense = dense.with_axis(-2 if len(spec.shape) == rank - 1 else -1)
+    return dense
 
 
 def _host_exponents(buffer: View) -> Exponents:
-    """Rounded outwards, so that like tensors share their plans."""
+    """Reads the header's range, and widens it so that like tensors share their plans."""
     low, high = Exponents.from_header(as_numpy(buffer)[:8].view(np.int32).tolist())
     return Exponents(min(low, -32), max(high, 0))
 
@@ -375,8 +364,7 @@ def _as_bytes(codes: View, name: str, bits: int) -> View:
     return converted._replace(spec=replace(converted.spec, library=spec.library))
 
 
-def _as_float32(numbers: Any, name: str) -> View:
-    held = view(numbers, name)
+def _as_float32(held: View, name: str) -> View:
     if held.spec.dtype == dtypes.float32:
         return held
     if held.spec.dtype.itemsize == 1 or held.spec.dtype.kind in "cOSU":
@@ -389,17 +377,15 @@ def _assemble_checked(
 ) -> QuantizedTensor:
     context, shape = context_for(codes.spec.device, library), codes.spec.shape
     _new_matrices(context, format, shape, axis, "codes")
-    if format.scale_dtype == dtypes.float32:
-        held = _as_float32(scales, "scales")
-    else:
-        held = _as_bytes(view(scales, "scales"), "scales", 8)
     if format.tensor_scale != (tensor_scale is not None):
         need = "needs a" if format.tensor_scale else "has no"
         raise ValueError(f"{format} {need} tensor_scale")
-    outer = None if tensor_scale is None else _as_float32(tensor_scale, "tensor_scale")
-    held = _stretched(context.bring(held), _grid(format, shape, axis), "scales")
-    outer = outer and _stretched(context.bring(outer), shape[:-2], "tensor_scale")
-    return _assemble(context, codes, held, outer, format=format, axis=axis)
+    planes, transposed = [codes], axis % len(shape) != len(shape) - 1
+    for plane, array in zip(format.planes[1:], (scales, tensor_scale), strict=False):
+        held = view(array, plane.name)
+        held = _as_bytes(held, plane.name, 8) if plane.bits == 8 else _as_float32(held, plane.name)
+        planes.append(_stretched(context.bring(held), plane.shape(shape, transposed), plane.name))
+    return _assemble(context, planes, format, axis)
 
 
 def _stretched(held: View, shape: Shape, name: str) -> View:
@@ -415,34 +401,24 @@ def _stretched(held: View, shape: Shape, name: str) -> View:
 
 
 def _assemble(
-    context: DeviceContext,
-    codes: View,
-    scales: View,
-    outer: View | None,
-    *,
-    format: Format,
-    axis: int,
+    context: DeviceContext, planes: list[View], format: Format, axis: int
 ) -> QuantizedTensor:
-    matrices = _new_matrices(context, format, codes.spec.shape, axis, "codes")
-    buffer = context.empty((matrices.nbytes,), dtypes.uint8)
-    plan = conversions.from_codes(
-        context.backend,
-        _matrices_of(codes.spec, Slot.A),
-        _matrices_of(scales.spec, Slot.C),
-        outer and Dense.of(outer.spec, Slot.D).with_axis(-1).with_axis(-1),
-        matrices,
-    )
-    context.run(plan, a=codes, b=buffer, c=scales, d=outer)
-    return QuantizedTensor(matrices, buffer, context.library, len(codes.spec.shape) == 1)
+    shape, named = planes[0].spec.shape, dict(zip(format.planes, planes, strict=True))
+    matrices = _new_matrices(context, format, shape, axis, "codes")
+    buffer, rank = context.empty((matrices.nbytes,), dtypes.uint8), len(matrices.shape)
+    sources = {plane: _as_matrices(x.spec, plane.name, rank) for plane, x in named.items()}
+    launches = conversions.store_planes(context.backend, sources, matrices)
+    context.run(launches, packed=buffer, **{plane.name: x for plane, x in named.items()})
+    return QuantizedTensor(matrices, buffer, context.library, len(shape))
 
 
 def _repacked(context: DeviceContext, source: View, bits: tuple[int, int], columns: int) -> View:
     if bits[0] == bits[1]:
         return source
     result = context.empty((*source.spec.shape[:-1], packed_length(columns, bits[1])), dtypes.uint8)
-    operands = _matrices_of(source.spec, Slot.A), _matrices_of(result.spec, Slot.D)
-    step = conversions.repack(context.backend, *operands, bits, columns)
-    context.run(conversions.plan([step]), a=source, d=result)
+    operands = _as_matrices(source.spec, "x"), _as_matrices(result.spec, "y")
+    launch = conversions.repack(context.backend, *operands, bits, columns)
+    context.run([launch], x=source, y=result)
     return result
 
 
@@ -451,58 +427,10 @@ def _rebuild(
     scales: Any,
     format: Format,
     shape: Shape,
-    outer: Any,
+    tensor_scale: Any,
     axis: int,
     device: str,
     name: str,
 ) -> QuantizedTensor:
-    host = QuantizedTensor.from_packed(data, scales, format, shape, outer, axis=axis)
+    host = QuantizedTensor.from_packed(data, scales, format, shape, tensor_scale, axis=axis)
     return in_library(host, library_named(name), device)
-
-
-def _full_index(index: Any, shape: Shape, full_shape: Shape) -> list[int | slice]:
-    picks = list(index) if isinstance(index, tuple) else [index]
-    gap = next((i for i, pick in enumerate(picks) if pick is ...), len(picks))
-    named = len(picks) - (gap < len(picks))
-    if named > len(shape):
-        raise IndexError(f"{named} indices are too many for a tensor of shape {shape}")
-    picks[gap : gap + 1] = [slice(None)] * (len(shape) - named)
-    if not all(isinstance(p, slice | int | np.integer) and not isinstance(p, bool) for p in picks):
-        raise TypeError(
-            "a QuantizedTensor takes integers, slices and ...; dequantize() it for more"
-        )
-    whole = [slice(None)] * (len(full_shape) - len(shape))
-    return [*whole, *(pick if isinstance(pick, slice) else int(pick) for pick in picks)]
-
-
-def _as_range(pick: int | slice, extent: int) -> range:
-    if isinstance(pick, slice):
-        return range(extent)[pick] or range(0)
-    if not -extent <= pick < extent:
-        raise IndexError(f"index {pick} is outside an axis of {extent}")
-    return range(pick % extent, pick % extent + 1)
-
-
-def _blocks_of(side: range, length: int) -> range:
-    """The blocks under a slice, if it leaves them as blocks."""
-    if length == 1 or not side:
-        return side
-    first, last = side[0] // length, side[-1] // length
-    if first != last and (side.step != 1 or side.start % length):
-        raise ValueError(
-            f"index cuts across blocks of {length}: start on a multiple of that with step 1, "
-            "or dequantize() first"
-        )
-    return range(first, last + 1)
-
-
-def _sliced(whole: View, sides: list[range], dropped: list[int]) -> View:
-    spec = whole.spec
-    shape, strides, pointer = list(spec.shape), list(spec.strides), whole.pointer
-    for axis in range(-min(len(shape), 2), 0):
-        pointer += sides[axis].start * strides[axis]
-        shape[axis], strides[axis] = len(sides[axis]), sides[axis].step * strides[axis]
-    for axis in dropped:
-        del shape[axis], strides[axis]
-    cut = replace(spec, shape=tuple(shape), strides=tuple(strides), aligned=False)
-    return View(cut, pointer, whole.owner)

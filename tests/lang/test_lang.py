@@ -28,7 +28,7 @@ from anygemm.lang import (
     when,
     where,
 )
-from anygemm.runtime.plan import Signature
+from anygemm.runtime.arguments import Signature
 
 
 def collatz_and_squares():

@@ -4,14 +4,11 @@ import copy
 import io
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm.arrays import NUMPY
-from anygemm.dispatch import context_for
 
 torch = pytest.importorskip("torch")
 agt = pytest.importorskip("anygemm.torch")
@@ -111,16 +108,6 @@ def test_an_exported_program_opens(place, tmp_path):
     model, x = pair("mxfp4")[0].to(place), torch.randn(4, 70, device=place)
     torch.export.save(torch.export.export(model, (x,)), tmp_path / "model.pt2")
     assert torch.equal(torch.export.load(tmp_path / "model.pt2").module()(x), model(x))
-
-
-def test_exported_weights_in_the_first_fp4_layout(hopper):
-    saved = np.load(Path(__file__).parents[1] / "data/fp4-revision-1.npz")
-    text = str(saved["description"]).replace("cuda", hopper.partition(":")[0])
-    buffer = context_for(hopper, NUMPY).bring(NUMPY.view(saved["data"]))
-    weight, eye = agt.operators.from_description(text, buffer), np.eye(64, dtype=np.float16)
-    close(ag.gemm(eye, weight.T, out_dtype="float32"), saved["values"].T)
-    with pytest.raises(ValueError, match="newer anygemm"):
-        agt.operators.from_description(text[:-1] + ", 3]", buffer)
 
 
 @pytest.mark.gpu

@@ -16,7 +16,7 @@ def fenced(array, at_end=True):
     """A copy, with the same strides, that ends at such a page or starts at one."""
     if isinstance(array, QuantizedTensor):
         buffer = NUMPY.view(fenced(as_numpy(array._view.owner), at_end))
-        return QuantizedTensor(array._matrices, buffer, NUMPY, array.ndim == 1)
+        return QuantizedTensor(array._matrices, buffer, NUMPY, array.ndim)
     spec = NUMPY.view(array).spec
     low, high = spec.span
     room = -(-(high - low) // PAGE) * PAGE

@@ -11,7 +11,8 @@ from anygemm.formats import Format
 from anygemm.problem.gemm import Problem
 from anygemm.problem.layout import Layout
 from anygemm.problem.operand import Arguments
-from anygemm.runtime.plan import Launch, Launcher, Plan
+from anygemm.runtime.arguments import Launcher
+from anygemm.runtime.plan import Launch, Plan
 
 
 class Backend(ABC):
@@ -20,22 +21,22 @@ class Backend(ABC):
 
     @abstractmethod
     def solutions(self, problem: Problem) -> Iterator[Plan]:
-        """Best first."""
+        """Gives every plan that can run the problem, best first."""
 
     @abstractmethod
     def each(
         self, count: int, work: Callable[..., None], settings: tuple[Any, ...], arguments: Arguments
     ) -> Launch:
-        """A step that runs `work(index, *settings)` for every index below `count`."""
+        """Makes a launch that runs `work(index, *settings)` for every index below `count`."""
 
     def quantizer(
         self, conversion: ConversionKind, rule: str | None, matrices: int, arguments: Arguments
     ) -> list[Launch]:
-        """Steps that do the work of `parts.quantize`, if there are faster ones for this job.
+        """Gives launches that do the work of `common.quantize` faster, if it has such kernels.
 
         Their workspace has a word for each matrix that has a tensor scale, and starts as zeros.
         """
         return []
 
     @abstractmethod
-    def launcher(self, step: Launch) -> Launcher: ...
+    def launcher(self, launch: Launch) -> Launcher: ...

@@ -1,4 +1,4 @@
-"""Steps that quantize, dequantize and rearrange, on any back end."""
+"""Launches that quantize, dequantize and rearrange, on any back end."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from anygemm.backends.base import Backend
 from anygemm.common import convert
 from anygemm.common import quantize as quantizing
 from anygemm.common.convert import ConversionKind
-from anygemm.formats import dtypes
+from anygemm.formats.format import Plane
 from anygemm.lang import ceil_div
 from anygemm.problem.layout import Layout
 from anygemm.problem.operand import (
     Arguments,
     Dense,
+    Given,
     Operand,
     Packed,
-    Slot,
     batch_arguments,
     merged_batches,
 )
@@ -29,7 +29,7 @@ _HEADER_WORDS = 2
 
 
 class Conversion:
-    """Steps from `x` to `y`, of which one is quantized. Its orientation is the stored one."""
+    """Makes launches from `x` to `y`, of which one is quantized, in its stored orientation."""
 
     def __init__(self, backend: Backend, x: Operand, y: Operand) -> None:
         packed = x if isinstance(x, Packed) else y
@@ -45,70 +45,87 @@ class Conversion:
         self.matrices = math.prod(x.batch)
         self.shape = packed.shape[-2], packed.shape[-1]
         self.grid = self.layout.format.scales_shape(self.shape)
-        self.padded_grid = self.layout.padded_grid(*self.shape)
+        self.padded_grid = self.layout.padded(self.layout.format.planes[1], *self.shape)
         self.arguments = arguments_of(x, y, self.shape)
         for name, grid in (("grid", self.grid), ("padded_grid", self.padded_grid)):
             self.arguments |= {f"{name}_rows": grid[0], f"{name}_columns": grid[1]}
 
-    def step(self, per_matrix: int, work: Callable[..., None], *settings: Any) -> Launch:
+    def each(self, per_matrix: int, work: Callable[..., None], *settings: Any) -> Launch:
         count = self.matrices * per_matrix
         return self.backend.each(count, work, (self.kind, *settings), self.arguments)
 
     @property
     def tile_rows(self) -> int:
-        return math.prod(self.layout.padded(*self.shape)) // self.layout.tile_k
+        return (
+            math.prod(self.layout.padded(self.layout.format.planes[0], *self.shape))
+            // self.layout.tile_k
+        )
 
     def each_frag(self, work: Callable[..., None], *settings: Any) -> Launch:
-        return self.step(self.tile_rows * self.layout.frags, work, *settings)
+        return self.each(self.tile_rows * self.layout.frags, work, *settings)
 
 
 def quantize(backend: Backend, x: Dense, y: Packed, rule: str | None) -> Plan:
     if 0 in y.shape:
-        return plan([clear(backend, y.slot, y.nbytes // 4)])
+        return Plan("quantize", "", (clear(backend, y.base, y.nbytes // 4),))
     conversion, format = Conversion(backend, x, y), y.layout.format
     words = int(format.tensor_scale)
-    conversion.arguments |= {"workspace": Slot.WORKSPACE, "workspace_words": words}
+    conversion.arguments |= {"workspace": Given("workspace"), "workspace_words": words}
     if faster := backend.quantizer(
         conversion.kind, rule, conversion.matrices, conversion.arguments
     ):
-        steps = faster
+        launches = faster
     elif quantizing.is_row_by_row(y.layout, rule):
-        steps = [conversion.step(conversion.tile_rows, quantizing.encode_rows, rule, True)]
+        launches = [conversion.each(conversion.tile_rows, quantizing.encode_rows, rule, True)]
         if format.tensor_scale:
-            steps.insert(0, conversion.step(conversion.tile_rows, quantizing.measure_rows, rule))
+            launches.insert(0, conversion.each(conversion.tile_rows, quantizing.measure_rows, rule))
     else:
         words = 1 + math.prod(conversion.grid) * quantizing.words_per_block(format, rule)
         conversion.arguments["workspace_words"] = words
-        encoding = conversion.step(conversion.tile_rows, quantizing.encode_rows, None, False)
-        steps = [*_choose_scales(conversion, rule), encoding]
+        encoding = conversion.each(conversion.tile_rows, quantizing.encode_rows, None, False)
+        launches = [*_choose_scales(conversion, rule), encoding]
 
-    clears = [clear(backend, y.slot, _HEADER_WORDS)]
+    clears = [clear(backend, y.base, _HEADER_WORDS)]
     if words:
-        clears.append(clear(backend, Slot.WORKSPACE, 2 * words * conversion.matrices))
-    return plan(clears + steps, 8 * words * conversion.matrices)
+        clears.append(clear(backend, "workspace", 2 * words * conversion.matrices))
+    return Plan("quantize", "", (*clears, *launches), 8 * words * conversion.matrices)
 
 
 def _choose_scales(conversion: Conversion, rule: str | None) -> Iterator[Launch]:
     format = conversion.layout.format
     granules = conversion.shape[0] * ceil_div(conversion.shape[1], quantizing.granule(format))
-    yield conversion.step(granules, quantizing.measure_blocks, rule)
+    yield conversion.each(granules, quantizing.measure_blocks, rule)
     if format.tensor_scale:
-        yield conversion.step(math.prod(conversion.grid), quantizing.measure_matrices, rule)
+        yield conversion.each(math.prod(conversion.grid), quantizing.measure_matrices, rule)
     if rule == "mse":
-        yield conversion.step(granules, quantizing.measure_errors, rule)
-    yield conversion.step(math.prod(conversion.padded_grid), quantizing.choose_scales, rule)
+        yield conversion.each(granules, quantizing.measure_errors, rule)
+    yield conversion.each(math.prod(conversion.padded_grid), quantizing.choose_scales, rule)
 
 
-def from_codes(
-    backend: Backend, codes: Dense, scales: Dense, outer: Dense | None, y: Packed
-) -> Plan:
-    grid = Conversion(backend, scales, y)
-    steps = [
-        clear(backend, y.slot, _HEADER_WORDS),
-        grid.step(math.prod(grid.padded_grid), convert.store_scales),
-        Conversion(backend, codes, y).each_frag(convert.store_codes),
-    ]
-    return plan(steps + ([copy(backend, outer, tensor_scales(y))] if outer else []))
+def store_planes(backend: Backend, planes: dict[Plane, Dense], y: Packed) -> list[Launch]:
+    """Packs a tensor. Its codes go last, since the header's range takes in their scales."""
+    launches = [clear(backend, y.base, _HEADER_WORDS)]
+    for plane, x in reversed(planes.items()):
+        if plane.block is None:
+            launches.append(copy(backend, x, _per_matrix(y, plane)))
+            continue
+        conversion = Conversion(backend, x, y)
+        if plane.name == "codes":
+            launches.append(conversion.each_frag(convert.store_codes))
+        else:
+            launches.append(
+                conversion.each(math.prod(conversion.padded_grid), convert.store_scales)
+            )
+    return launches
+
+
+def load_plane(backend: Backend, x: Packed, y: Dense, plane: Plane) -> Launch:
+    if plane.block is None:
+        return copy(backend, _per_matrix(x, plane), y)
+    conversion = Conversion(backend, x, y)
+    if plane.name == "codes":
+        return conversion.each_frag(convert.load_codes)
+    return conversion.each(math.prod(conversion.grid), convert.load_scales)
 
 
 def dequantize(
@@ -117,19 +134,10 @@ def dequantize(
     return Conversion(backend, x, y).each_frag(convert.dequantize, block_scales, tensor_scale)
 
 
-def codes(backend: Backend, x: Packed, y: Dense) -> Launch:
-    return Conversion(backend, x, y).each_frag(convert.load_codes)
-
-
-def scales(backend: Backend, x: Packed, y: Dense) -> Launch:
-    conversion = Conversion(backend, x, y)
-    return conversion.step(math.prod(conversion.grid), convert.load_scales)
-
-
-def tensor_scales(x: Packed) -> Dense:
-    """Seen as 1 x 1 matrices."""
-    offset = x.offset + x.geometry.tensor_scale_at
-    return Dense(x.slot, (*x.batch, 1, 1), x.strides, offset, dtypes.float32, aligned=False)
+def _per_matrix(x: Packed, plane: Plane) -> Dense:
+    """Sees a plane that has one number for each matrix as a batch of 1 x 1 matrices."""
+    start = next(region.start for region in x.geometry.regions if region.plane == plane)
+    return Dense(x.base, (*x.batch, 1, 1), x.strides, x.offset + start, plane.dtype, aligned=False)
 
 
 def copy(backend: Backend, x: Dense, y: Dense) -> Launch:
@@ -148,12 +156,8 @@ def repack(backend: Backend, x: Dense, y: Dense, bits: tuple[int, int], columns:
     return backend.each(count, convert.repack, settings, arguments_of(x, y, (x.shape[-2], columns)))
 
 
-def clear(backend: Backend, slot: Slot, words: int) -> Launch:
-    return backend.each(words, convert.clear, (), {"y": slot})
-
-
-def plan(steps: list[Launch], workspace: int = 0) -> Plan:
-    return Plan("conversion", "", tuple(steps), workspace)
+def clear(backend: Backend, base: str, words: int) -> Launch:
+    return backend.each(words, convert.clear, (), {"y": Given(base)})
 
 
 def arguments_of(x: Operand, y: Operand, shape: tuple[int, int]) -> Arguments:

@@ -13,6 +13,7 @@ from anygemm.common.scheduler import FALLBACK, Gemm, count_tiles, tile_arguments
 from anygemm.lang import COLUMNS, Value, Variable, argument, ceil_div, i32, loop, round_up
 from anygemm.problem.gemm import Problem, ProblemKind
 from anygemm.problem.operand import Dense, DenseKind
+from anygemm.problem.output import Output
 from anygemm.runtime.plan import Plan
 
 PIECE_MULTIPLE = 128
@@ -36,7 +37,9 @@ def pieces_of(problem: Problem, splits: int, offset: int = 0) -> Problem:
     by_rows = problem.is_complex or problem.d.kind.axis == COLUMNS
     acc = Dense.in_workspace((*batch, problem.m, problem.n), problem.acc_dtype, offset, by_rows)
     a, b = (x.broadcast((*batch, *x.shape[-2:])) for x in (problem.a, problem.b))
-    return replace(problem, a=a, b=b, c=None, d=acc, beta=None, epilogue=None, split_length=length)
+    return replace(
+        problem, a=a, b=b, output=Output(acc, alpha=problem.output.alpha), split_length=length
+    )
 
 
 def split_k(
@@ -79,4 +82,4 @@ def add_pieces(index: Value, kind: ProblemKind, partials_kind: DenseKind) -> Non
 
 
 def _vector_shape(kind: ProblemKind) -> tuple[int, int]:
-    return (1, _VECTOR) if kind.is_complex or kind.d.axis == COLUMNS else (_VECTOR, 1)
+    return (1, _VECTOR) if kind.is_complex or kind.output.d.axis == COLUMNS else (_VECTOR, 1)

@@ -32,7 +32,7 @@ MAX_DESCRIPTION_BYTES = 4096
 
 
 def parts(name: str, tensor: QuantizedTensor) -> dict[str, Any]:
-    """In the tensor's library; the description is NumPy's."""
+    """Gives an array for each plane, in the tensor's library, and a description in NumPy."""
     format = tensor.format
     if ELEMENTS.get(format.element.name) != format.element:
         raise ValueError(f"{name} has an element type of your own, which a file cannot name")
@@ -48,8 +48,7 @@ def parts(name: str, tensor: QuantizedTensor) -> dict[str, Any]:
     found = {
         "format": np.frombuffer(json.dumps(description).encode(), np.uint8).copy(),
         "packed": tensor.packed(),
-        "scales": tensor.scales(),
-        **({"tensor_scale": tensor.tensor_scale} if format.tensor_scale else {}),
+        **{plane.name: tensor._delivered(plane) for plane in format.planes[1:]},
     }
     return {name + MARK + part: array for part, array in found.items()}
 
@@ -69,7 +68,7 @@ def layers(tensors: Tensors) -> Iterator[Layer]:
         description = tensors[f"{name}{MARK}format"]
         check_limit(f"the size of {description.name}", description.nbytes, MAX_DESCRIPTION_BYTES)
         format, shape, _ = _described(description.read())
-        names = ["format", "packed", "scales", *["tensor_scale"] * format.tensor_scale]
+        names = ["format", "packed", *(plane.name for plane in format.planes[1:])]
         held = {part: tensors.pop(name + MARK + part) for part in names}
         read = partial(_assemble, lambda part, held=held: held[part].read())  # type: ignore[misc]
         yield Layer(name, format, shape, description.file, read)
@@ -79,9 +78,9 @@ def layers(tensors: Tensors) -> Iterator[Layer]:
 
 def _assemble(part: Callable[[str], Any]) -> QuantizedTensor:
     format, shape, axis = _described(to_numpy(view(part("format"), "format")))
-    outer = part("tensor_scale") if format.tensor_scale else None
+    others = {plane.name: part(plane.name) for plane in format.planes[1:]}
     return QuantizedTensor.from_packed(
-        part("packed"), part("scales"), format, shape, outer, axis=axis
+        part("packed"), format=format, shape=shape, axis=axis, **others
     )
 
 

@@ -37,9 +37,9 @@ def is_zero(number: Complex, kind: ProblemKind) -> Value:
 
 
 def finishing_type(kind: ProblemKind) -> Type:
-    if kind.d.dtype == dtypes.int32:
+    if kind.output.d.dtype == dtypes.int32:
         return u32
-    types = (kind.acc_dtype, kind.d.dtype, (kind.c or kind.d).dtype)
+    types = (kind.acc_dtype, kind.output.d.dtype, (kind.output.c or kind.output.d).dtype)
     return f64 if any(dtype in (*dtypes.DOUBLES, dtypes.int32) for dtype in types) else f32
 
 
@@ -66,20 +66,20 @@ class Epilogue:
         self.kind, self.shape, self.group = kind, shape, group
         self.type = finishing_type(kind)
         held = (shape[0], shape[1] >> (kind.is_complex and not kind.split))
-        self.d = DenseMatrix.declare("d", kind.d, held, batch)
-        self.c = kind.c and DenseMatrix.declare("c", kind.c, held, batch)
-        is_plain = kind.split and not kind.adds_to_d
-        self.alpha = (constant(1, f64),) * 2 if is_plain else scalar("alpha", kind.alpha)
+        self.d = DenseMatrix.declare("d", kind.output.d, held, batch)
+        self.c = kind.output.c and DenseMatrix.declare("c", kind.output.c, held, batch)
+        is_plain = kind.split and not kind.output.is_atomic
+        self.alpha = (constant(1, f64),) * 2 if is_plain else scalar("alpha", kind.output.alpha)
         factor = self.alpha[0] * power_of_two(as_value(shift), f64)
         for tensor_scale in () if is_plain else tensor_scales:
             factor *= tensor_scale.to(f64)
         self.factors = self._as_factors(where(self.alpha[0] == 0, 0.0, factor))
-        self.beta = scalar("beta", kind.beta) if kind.c else None
+        self.beta = scalar("beta", kind.output.beta) if kind.output.c else None
 
     @property
     def axis(self) -> int:
         """The best one for `store`. Any product may be stored along its columns."""
-        return COLUMNS if self.kind.is_complex or self.group else self.kind.d.axis
+        return COLUMNS if self.kind.is_complex or self.group else self.kind.output.d.axis
 
     def store(self, row: Index, column: Index, acc: Value, axis: int) -> None:
         if self.kind.is_complex and not self.kind.split:
@@ -87,7 +87,7 @@ class Epilogue:
             bits = self._complex(row, column, acc)
         else:
             bits = self.finished(acc, self.addend(row, column, len(acc), axis))
-        if self.kind.adds_to_d:
+        if self.kind.output.is_atomic:
             self.d.add(row, column, bits.view(self.type), axis)
         elif self.group is None:
             self.d.store(row, column, bits, axis)
@@ -112,12 +112,16 @@ class Epilogue:
             x *= last
         else:
             term = self._as_type(self.beta[0], type) * addend.to(type)
-            x = fma(x, last, term if self.kind.beta is None else where(self.beta[0] == 0, 0, term))
+            x = fma(
+                x,
+                last,
+                term if self.kind.output.beta is None else where(self.beta[0] == 0, 0, term),
+            )
         if type == u32:
             x = x.view(i32)
-        if self.kind.epilogue is not None:
-            x = evaluate(self.kind.epilogue, x.to(f32) if self.type == f32 else x)
-        return narrow(x, self.kind.d.dtype)
+        if self.kind.output.epilogue is not None:
+            x = evaluate(self.kind.output.epilogue, x.to(f32) if self.type == f32 else x)
+        return narrow(x, self.kind.output.d.dtype)
 
     def _as_factors(self, factor: Value) -> list[Value]:
         self._whole_factor = factor
@@ -140,7 +144,7 @@ class Epilogue:
                     c, constant(0, c.type), [i // 2 + i % 2 * len(c) for i in range(len(x))]
                 )
             x += where(is_zero(self.beta, self.kind), 0.0, _times(self.beta, c))
-        return narrow(x, self.kind.d.dtype)
+        return narrow(x, self.kind.output.d.dtype)
 
 
 def _times(number: Complex, pairs: Value) -> Value:

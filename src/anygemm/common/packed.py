@@ -50,7 +50,9 @@ class PackedMatrix:
     def codes_from(self, row: Value, column: Index) -> tuple[Pointer, Value]:
         """The rest of a panel from a tile on, and its bytes: none or fewer if it is outside."""
         before = as_value(column // self.layout.tile_k).to(i64) * self.layout.tile_bytes
-        return self.tile(row, column), where(row < self.shape[0], self._size("panel") - before, 0)
+        return self.tile(row, column), where(
+            row < self.shape[0], self._size("codes_panel") - before, 0
+        )
 
     def word_pointers(self, row: Index, column: Index, frag: Index) -> list[Pointer]:
         """To each chunk of a fragment. `column` is its tile's."""
@@ -90,7 +92,7 @@ class PackedMatrix:
     # Scales
 
     def scale_pointer(self, grid_row: Index, grid_column: Index) -> Pointer:
-        offset = self._size("scales_at") + grid_row // PANEL * self._size("scale_panel")
+        offset = self._size("scales_start") + grid_row // PANEL * self._size("scales_panel")
         panel = self.start.advance(offset).cast(Type("uint", 8 * self.format.scale_dtype.itemsize))
         index: Value = self.layout.scale_index(grid_row % PANEL, as_value(grid_column).to(i64))
         return panel + index
@@ -98,7 +100,7 @@ class PackedMatrix:
     def scales_from(self, row: Value, column: Index) -> tuple[Pointer, Value]:
         """As `codes_from`, for byte scales on blocks that fit a tile's row."""
         blocks = as_value(column // self.format.block_length)
-        left = self._size("scale_panel") - blocks.to(i64) * PANEL
+        left = self._size("scales_panel") - blocks.to(i64) * PANEL
         return self.scale_pointer(row // PANEL * PANEL, blocks), where(row < self.shape[0], left, 0)
 
     def rebased(
@@ -126,7 +128,7 @@ class PackedMatrix:
         return per_group[[group_of[slot] for slot in sorted(group_of)]]
 
     def tensor_scale(self) -> Pointer:
-        return self.start.advance(self._size("tensor_scale_at")).cast(f32)
+        return self.start.advance(self._size("tensor_scale_start")).cast(f32)
 
     def exact_values(self, words: Value, scales: Value, type: Type = f64) -> Value:
         """Of a fragment, whatever its scales are; without the tensor scale."""
@@ -149,7 +151,7 @@ class PackedMatrix:
 
     def _tile_offset(self, row: Index, column: Index) -> Value:
         tiles = as_value(column // self.layout.tile_k).to(i64)
-        return row // PANEL * self._size("panel") + tiles * self.layout.tile_bytes
+        return row // PANEL * self._size("codes_panel") + tiles * self.layout.tile_bytes
 
     def _size(self, field: str) -> Value:
         return argument(f"{self.name}_{field}", i64)

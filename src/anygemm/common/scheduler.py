@@ -130,8 +130,8 @@ class Gemm:
         if kind.split:
             length = argument("split_length", i32)
             k_start, k_stop = batch[0] * length, minimum(k_stop, (batch[0] + 1) * length)
-        if kind.alpha is not None:
-            k_stop = where(is_zero(scalar("alpha", kind.alpha), kind), k_start, k_stop)
+        if kind.output.alpha is not None:
+            k_stop = where(is_zero(scalar("alpha", kind.output.alpha), kind), k_start, k_stop)
         a, b = (self._factor(i, batch) for i in range(2))
         return Tile(row, column, stop_row, k_start, k_stop, batch, a, b, self, group)
 

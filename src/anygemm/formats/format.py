@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from numbers import Integral
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,26 @@ Block = tuple[int | None, int | None]
 
 MAX_EXTENT = 1 << 29
 """The longest axis. Kernels index with 32 bits and address with 64."""
+
+
+class Plane(NamedTuple):
+    """One of the arrays that a quantized tensor is made of."""
+
+    name: str
+    bits: int
+    block: tuple[int, int] | None
+    """The rows and columns that share an entry. With None, a whole matrix has one number."""
+
+    @property
+    def dtype(self) -> np.dtype[np.generic]:
+        return np.dtype(np.float32 if self.bits == 32 else np.uint8)
+
+    def shape(self, tensor: tuple[int, ...], transposed: bool = False) -> tuple[int, ...]:
+        """Gives its shape in a tensor of that shape. Blocks at the edges may be short."""
+        if self.block is None:
+            return tensor[:-2]
+        block = self.block[:: -1 if transposed else 1][-len(tensor) :]
+        return (*tensor[:-2], *(-(-n // side) for n, side in zip(tensor[-2:], block, strict=True)))
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -64,12 +85,18 @@ class Format:
     def scale_dtype(self) -> np.dtype[np.generic]:
         return np.dtype(np.float32 if self.scale == types.float32 else np.uint8)
 
+    @property
+    def planes(self) -> tuple[Plane, ...]:
+        """The codes, and then what gives them their values."""
+        return (
+            Plane("codes", self.element.bits, (1, 1)),
+            Plane("scales", 8 * self.scale_dtype.itemsize, (self.block_rows, self.block_length)),
+            *[Plane("tensor_scale", 32, None)] * self.tensor_scale,
+        )
+
     def scales_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """The grid of blocks over a tensor. Blocks at the edges may be short."""
-        columns = -(-shape[-1] // self.block_length)
-        if len(shape) == 1:
-            return (columns,)
-        return (*shape[:-2], -(-shape[-2] // self.block_rows), columns)
+        """Gives the grid of blocks over a tensor."""
+        return self.planes[1].shape(shape)
 
 
 def _element(element: str | NumberType) -> NumberType:

@@ -36,8 +36,11 @@ class Function:
     """A kernel in this process's memory, for as long as this object lives."""
 
     def __init__(self, kernel: Kernel) -> None:
-        machine = _machine(kernel.target)
-        self._engine = llvm.create_mcjit_compiler(_optimised(kernel, machine), machine)
+        # An engine that compiled the kernel itself would keep its IR and a megabyte of tables.
+        nothing = llvm.parse_assembly("", context=llvm.create_context())
+        self._engine = llvm.create_mcjit_compiler(nothing, _machine(kernel.target))
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_code(kernel)))
+        self._engine.finalize_object()
         self.address: int = self._engine.get_function_address(kernel.name)
 
 
@@ -64,7 +67,7 @@ def _optimised(kernel: Kernel, machine: Any) -> Any:
     header = f'target datalayout = "{machine.target_data}"\ntarget triple = "{machine.triple}"\n'
     module = llvm.parse_assembly(header + lower(kernel), context=llvm.create_context())
     module.verify()
-    # Schedules choose their own vectors and unrolling.
+    # Kernels choose their own vectors and unrolling.
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_unrolling = options.loop_vectorization = options.loop_interleaving = False
     options.slp_vectorization = False

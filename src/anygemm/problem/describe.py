@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,11 +14,12 @@ from anygemm.formats import MAX_EXTENT, dtypes
 from anygemm.formats.dtypes import COMPLEX, DOUBLES, FLOATS, DType, listed
 from anygemm.problem.epilogue import EXACT_ON_INTEGERS, Expression
 from anygemm.problem.gemm import Problem, unread
-from anygemm.problem.operand import Dense, Operand, Packed, PackedSpec, Slot, merged_batches
+from anygemm.problem.operand import Dense, Operand, Packed, merged_batches
+from anygemm.problem.output import Output
 
-FACTOR_TYPES = (*FLOATS, *COMPLEX, dtypes.int8)
+INPUT_TYPES = (*FLOATS, *COMPLEX, dtypes.int8)
 RESULT_TYPES = (*FLOATS, *COMPLEX, dtypes.int32)
-ADDEND_TYPES = (*FACTOR_TYPES, dtypes.int32)
+C_TYPES = (*INPUT_TYPES, dtypes.int32)
 SIZE_TYPES = (dtypes.int32, dtypes.int64)
 MAX_INT32_K = (2**31 - 1) // 128**2
 """A longer sum of int8 products may wrap in int32, which only an int32 D is allowed to do."""
@@ -32,20 +33,24 @@ class Scalar(Enum):
     __hash__ = object.__hash__
 
 
+class Operands(NamedTuple):
+    """Something about each operand of a call, such as its spec or its view, or None."""
+
+    a: Any
+    b: Any
+    c: Any = None
+    out: Any = None
+    group_sizes: Any = None
+    alpha: Any = Scalar.WHOLE
+    beta: Any = Scalar.WHOLE
+
+
 def describe(
-    a: Spec | PackedSpec,
-    b: Spec | PackedSpec,
-    c: Spec | None,
-    out: Spec | None,
-    sizes: Spec | None,
-    alpha: Spec | Scalar,
-    beta: Spec | Scalar,
-    out_dtype: Any,
-    epilogue: Expression | None,
-    device: str,
+    specs: Operands, out_dtype: Any, epilogue: Expression | None, device: str
 ) -> tuple[Problem, Shape]:
-    """The problem that a call poses, and the shape of its result."""
-    left, right = _factor(a, "a", Slot.A), _factor(b, "b", Slot.B)
+    """Gives the problem that a call poses, and the shape of its result."""
+    a, b, c, out, sizes, alpha, beta = specs
+    left, right = _matrices(a, "a"), _matrices(b, "b")
     right = right if len(b.shape) == 1 else right.mT
     if left.shape[-1] != right.shape[-1]:
         raise ValueError(
@@ -55,23 +60,25 @@ def describe(
     batch = _groups(a, b, sizes) if sizes else _batch(left, right)
     full = (*batch, left.shape[-2], right.shape[-2])
     dropped = [axis for axis, spec in ((-1, b), (-2, a)) if len(spec.shape) == 1]
-    shape = full[1:] if sizes else tuple(np.delete(full, dropped).tolist())
+    shape = (
+        full[1:] if sizes else tuple(n for i, n in enumerate(full, -len(full)) if i not in dropped)
+    )
 
     dtype = _result_type(left, right, out, out_dtype)
     if out is None:
-        d = Dense(Slot.D, shape, packed_strides(shape, dtype.itemsize), 0, dtype, device != "cpu")
+        d = Dense("d", shape, packed_strides(shape, dtype.itemsize), 0, dtype, device != "cpu")
     else:
         d = _checked_out(out, shape)
-    addend = _addend(c, (full[0], full[2]) if sizes else shape) if c else None
+    c_matrices = _checked_c(c, (full[0], full[2]) if sizes else shape) if c else None
     for axis in dropped:
-        d, addend = d.with_axis(axis), addend and addend.with_axis(axis)
-    if sizes and addend:
-        addend = addend.with_axis(-2)
+        d, c_matrices = d.with_axis(axis), c_matrices and c_matrices.with_axis(axis)
+    if sizes and c_matrices:
+        c_matrices = c_matrices.with_axis(-2)
     if beta is Scalar.ZERO:
-        addend = None
-    acc_dtype = _sum_type(left, right)
+        c_matrices = None
+    acc_dtype = _acc_dtype(left, right)
     _check_result_type(
-        dtype, acc_dtype, (left, right, addend), alpha, beta if addend else None, epilogue
+        dtype, acc_dtype, (left, right, c_matrices), alpha, beta if c_matrices else None, epilogue
     )
     if acc_dtype == dtypes.int32 != dtype and left.shape[-1] > MAX_INT32_K:
         acc_dtype = dtypes.float64
@@ -79,18 +86,10 @@ def describe(
     if alpha is Scalar.ZERO or left.shape[-1] == 0:
         left, right = (unread(operand, acc_dtype) for operand in (left, right))
     left, right = (x.broadcast((*batch, *x.shape[-2:])) for x in (left, right))
-    problem = Problem(
-        left,
-        right,
-        addend and addend.broadcast(full),
-        d.broadcast(full),
-        acc_dtype,
-        dtype in COMPLEX,
-        Dense.of(sizes, Slot.SIZES).with_axis(-2) if sizes else None,
-        _device_scalar(alpha, "alpha"),
-        _device_scalar(beta, "beta"),
-        epilogue,
-    )
+    scalars = _device_scalar(alpha, "alpha"), _device_scalar(beta, "beta")
+    output = Output(d, c_matrices, *scalars, epilogue).map(lambda x: x.broadcast(full))
+    groups = Dense.of(sizes, "sizes").with_axis(-2) if sizes else None
+    problem = Problem(left, right, output, acc_dtype, dtype in COMPLEX, groups)
     return problem if sizes else _simplified(problem), shape
 
 
@@ -107,21 +106,22 @@ def check_distinct(out: Spec) -> None:
 
 
 def check_group_sizes(sizes: Any, rows: int) -> None:
-    """For sizes that the host can see."""
+    """Checks sizes that the host can read. Kernels clamp those that are on a GPU."""
     if (sizes < 0).any() or (sizes > rows).any() or sizes.sum() > rows:
         raise ValueError(
             f"group_sizes must not be negative, and may add up to at most a's {rows} rows"
         )
 
 
-def _factor(spec: Spec | PackedSpec, name: str, slot: Slot) -> Operand:
+def _matrices(spec: Spec, name: str) -> Operand:
     check_extents(spec.shape, name)
-    if isinstance(spec, PackedSpec):
-        return replace(spec.matrices, slot=slot)
-    _check_type(spec.dtype, FACTOR_TYPES, name)
+    packed: Packed | None = spec.packed
+    if packed:
+        return replace(packed, base=name)
+    _check_type(spec.dtype, INPUT_TYPES, name)
     if not spec.shape:
         raise ValueError(f"{name} is a scalar; pass it as alpha, or give it an axis")
-    dense = Dense.of(spec, slot)
+    dense = Dense.of(spec, name)
     return dense.with_axis(-2) if len(spec.shape) == 1 else dense
 
 
@@ -139,7 +139,7 @@ def _batch(a: Operand, b: Operand) -> Shape:
         ) from None
 
 
-def _groups(a: Spec | PackedSpec, b: Spec | PackedSpec, sizes: Spec) -> Shape:
+def _groups(a: Spec, b: Spec, sizes: Spec) -> Shape:
     if len(a.shape) != 2 or len(b.shape) != 3:
         raise ValueError(f"a must be [T, K] and b [E, K, N], but they are {a.shape} and {b.shape}")
     _check_type(sizes.dtype, SIZE_TYPES, "group_sizes")
@@ -151,18 +151,18 @@ def _groups(a: Spec | PackedSpec, b: Spec | PackedSpec, sizes: Spec) -> Shape:
     return sizes.shape
 
 
-def _addend(c: Spec, shape: Shape) -> Dense:
-    _check_type(c.dtype, ADDEND_TYPES, "c")
+def _checked_c(c: Spec, shape: Shape) -> Dense:
+    _check_type(c.dtype, C_TYPES, "c")
     pairs = zip(c.shape[::-1], shape[::-1], strict=False)
     if len(c.shape) > len(shape) or any(have not in (1, want) for have, want in pairs):
         raise ValueError(f"c is {c.shape}, which does not broadcast to {shape}; reshape it")
-    return Dense.of(c, Slot.C).broadcast(shape)
+    return Dense.of(c, "c").broadcast(shape)
 
 
 def _checked_out(out: Spec, shape: Shape) -> Dense:
     if out.shape != shape:
         raise ValueError(f"out is {out.shape}, but the result is {shape}; pass one of that shape")
-    return Dense.of(out, Slot.D)
+    return Dense.of(out, "d")
 
 
 def _overlaps_itself(spec: Spec) -> bool:
@@ -185,7 +185,7 @@ def _dense_types(*operands: Operand | None) -> set[DType]:
     return {operand.dtype for operand in operands if isinstance(operand, Dense)}
 
 
-def _sum_type(a: Operand, b: Operand) -> DType:
+def _acc_dtype(a: Operand, b: Operand) -> DType:
     types = _dense_types(a, b)
     if types == {dtypes.int8} and not isinstance(a, Packed) and not isinstance(b, Packed):
         return dtypes.int32
@@ -202,7 +202,7 @@ def _result_type(a: Operand, b: Operand, out: Spec | None, out_dtype: Any) -> DT
     if out:
         _check_type(out.dtype, RESULT_TYPES, "out")
         return out.dtype
-    acc_dtype = _sum_type(a, b)
+    acc_dtype = _acc_dtype(a, b)
     wide = {dtype for dtype in _dense_types(a, b) if dtype.itemsize > 1}
     if wide.intersection(COMPLEX):
         return np.result_type(acc_dtype, np.complex64)
@@ -255,19 +255,19 @@ def _is_whole(node: Expression) -> bool:
 def _device_scalar(scalar: Spec | Scalar, name: str) -> DType | None:
     if isinstance(scalar, Scalar):
         return None
-    _check_type(scalar.dtype, (*ADDEND_TYPES, dtypes.int64), name)
+    _check_type(scalar.dtype, (*C_TYPES, dtypes.int64), name)
     return scalar.dtype
 
 
 def _simplified(problem: Problem) -> Problem:
     """Merges batch axes, and counts as rows a last one over which b stays the same."""
-    present = [x for x in (problem.b, problem.a, problem.d, problem.c) if x]
+    present = [x for x in (problem.b, problem.a, problem.d, problem.output.c) if x]
     b, *by_rows = merged_batches(present)
     if b.batch and b.strides[-3] == 0 and all(map(_batch_continues_rows, by_rows)):
         b = b.with_batch(b.batch[:-1], b.strides[:-3])
         by_rows = [_batch_as_rows(operand) for operand in by_rows]
     a, d, *c = by_rows
-    return replace(problem, a=a, b=b, d=d, c=c[0] if c else None)
+    return replace(problem, a=a, b=b, output=replace(problem.output, d=d, c=c[0] if c else None))
 
 
 def _batch_continues_rows(operand: Operand) -> bool:

@@ -9,17 +9,16 @@ from typing import NamedTuple
 from anygemm.arrays import Shape
 from anygemm.formats import dtypes
 from anygemm.formats.dtypes import DType
-from anygemm.problem.epilogue import Expression
+from anygemm.problem.dynamic import Dynamic
 from anygemm.problem.operand import (
     Arguments,
     Dense,
-    DenseKind,
     Kind,
     Operand,
     Packed,
-    Slot,
     batch_arguments,
 )
+from anygemm.problem.output import Output, OutputKind
 
 
 class ProblemKind(NamedTuple):
@@ -27,43 +26,34 @@ class ProblemKind(NamedTuple):
 
     a: Kind
     b: Kind
-    c: DenseKind | None
-    d: DenseKind
+    output: OutputKind
     acc_dtype: DType
     is_complex: bool
     batch_rank: int
     sizes: DType | None
-    alpha: DType | None
-    beta: DType | None
-    epilogue: Expression | None
     split: bool
-    adds_to_d: bool
 
 
 @dataclass(frozen=True)
 class Problem:
-    """d = epilogue(alpha * a @ b.T + beta * c), over a batch that all four share.
+    """The product `a @ b.T` and its output, over a batch that they all share.
 
     A complex product is a real one with N and K doubled, and `m`, `n` and `k` count so.
     """
 
     a: Operand
     b: Operand
-    c: Dense | None
-    d: Dense
+    output: Output
     acc_dtype: DType
-    """The type of the running sums."""
     is_complex: bool = False
     sizes: Dense | None = None
-    """Rows in each group. The one batch axis then counts the groups."""
-    alpha: DType | None = None
-    """Its type, if it is on the device."""
-    beta: DType | None = None
-    epilogue: Expression | None = None
+    """The number of rows in each group. The one batch axis then counts the groups."""
     split_length: int = 0
-    """If not 0, the first batch axis counts pieces of K this long, and d takes plain sums."""
-    adds_to_d: bool = False
-    """Instead, the pieces are scaled and added to d atomically."""
+    """With split-K, the first batch axis counts slices of K this long."""
+
+    @property
+    def d(self) -> Dense:
+        return self.output.d
 
     @property
     def m(self) -> int:
@@ -87,42 +77,31 @@ class Problem:
 
     @property
     def kind(self) -> ProblemKind:
-        return ProblemKind(
-            self.a.kind,
-            self.b.kind,
-            self.c.kind if self.c else None,
-            self.d.kind,
-            self.acc_dtype,
-            self.is_complex,
-            len(self.batch),
-            self.sizes.dtype if self.sizes else None,
-            self.alpha,
-            self.beta,
-            self.epilogue,
-            self.split_length > 0,
-            self.adds_to_d,
-        )
+        kinds = self.a.kind, self.b.kind, self.output.kind
+        sizes = self.sizes.dtype if self.sizes else None
+        rank, split = len(self.batch), self.split_length > 0
+        return ProblemKind(*kinds, self.acc_dtype, self.is_complex, rank, sizes, split)
 
     def arguments(self) -> Arguments:
-        found: Arguments = {"m": self.m, "n": self.n, "k": self.k}
-        found |= batch_arguments(self.batch) | {"split_length": self.split_length}
-        for name in ("a", "b", "c", "d", "sizes"):
-            if operand := getattr(self, name):
-                found |= operand.arguments(name)
-        return found | {name.lower(): Slot[name] for name in _SCALAR_SLOTS}
+        found = {"m": self.m, "n": self.n, "k": self.k, "split_length": self.split_length}
+        found |= self.a.arguments("a") | self.b.arguments("b") | self.output.arguments()
+        sizes = self.sizes.arguments("sizes") if self.sizes else {}
+        return found | batch_arguments(self.batch) | sizes
 
     def transposed(self) -> Problem:
         """The same work, seen as d.T = b @ a.T. Groups are rows, so they stay as they are."""
         if self.sizes:
             return self
-        return replace(self, a=self.b, b=self.a, c=self.c and self.c.mT, d=self.d.mT)
+        return replace(self, a=self.b, b=self.a, output=self.output.map(lambda x: x.mT))
 
     def rows(self, start: int, stop: int) -> Problem:
-        a, d = self.a.rows(start, stop), self.d.rows(start, stop)
-        return replace(self, a=a, c=self.c and self.c.rows(start, stop), d=d)
+        if isinstance(self.m, Dynamic):
+            raise TypeError("the number of parts differs from one M of a bucket to the next")
+        output = self.output.map(lambda x: x.rows(start, stop))
+        return replace(self, a=self.a.rows(start, stop), output=output)
 
     def without_product(self) -> Problem:
-        """With K = 0."""
+        """Gives the same output with K = 0, which leaves only beta * C."""
         a, b = (unread(x, self.acc_dtype).broadcast((*x.shape[:-1], 0)) for x in (self.a, self.b))
         return replace(self, a=a, b=b)
 
@@ -138,12 +117,9 @@ class Problem:
         return f"{count if self.batch else ''}M={m} N={n} K={k}, {types}"
 
 
-_SCALAR_SLOTS = ("ALPHA", "ALPHA_IMAG", "BETA", "BETA_IMAG")
-
-
 def unread(operand: Operand, acc_dtype: DType) -> Dense:
     dtype = dtypes.int8 if acc_dtype == dtypes.int32 else acc_dtype
-    return Dense(operand.slot, (operand.shape[-2], 0), (0, 0), 0, dtype, aligned=False)
+    return Dense(operand.base, (operand.shape[-2], 0), (0, 0), 0, dtype, aligned=False)
 
 
 def _type_name(operand: Operand) -> str:

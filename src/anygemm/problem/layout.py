@@ -1,11 +1,20 @@
 """How a quantized matrix lies in memory. It is private, and each back end picks its own.
 
-    tensor = header | matrix | matrix | ...
-    matrix = panels of codes | panels of scales | tensor scale
+    tensor   | header | matrix 0 | matrix 1 | ...
+    matrix   | codes | scales | tensor scale |        the format's planes, one after another
+    plane    | panel 0 | panel 1 | ...                a panel is 16 rows
 
-A panel is 16 rows, as tiles of `span` columns. One row of a tile is dealt out to
-`fragments`: a fragment is the few words that one thread decodes. Padding is zero.
-The arithmetic here works on Python's integers and on a kernel's alike.
+             <- tile_k ->
+            +------------+------------+--
+    panel   |   tile 0   |   tile 1   | ...           each tile's bytes are contiguous
+            +------------+------------+--
+
+    a tile's row   | 0 0 1 1 2 2 3 3 0 0 1 1 ...      which fragment has each column (NVIDIA's)
+    fragment       | word 0 | word 1 | ...            what one thread loads and dequantizes
+
+A fragment's codes are its slots, and `bit` says where a slot's bits are. Its words lie in chunks,
+which alternate with those of the other rows. Padding is zero. The arithmetic here works on
+Python's integers and on a kernel's alike.
 """
 
 from __future__ import annotations
@@ -16,6 +25,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from anygemm.caching import cached_property
 from anygemm.formats import Format
+from anygemm.formats.format import Plane
 
 PANEL = 16
 HEADER_BYTES = 128
@@ -41,14 +51,18 @@ NOT_FINITE = 1024
 """The `high` of a tensor that holds a NaN or an infinity."""
 
 
-class Geometry(NamedTuple):
-    """In bytes."""
+class Region(NamedTuple):
+    """Where a plane starts in its matrix, and the size of one of its panels, in bytes."""
 
+    plane: Plane
+    start: int
     panel: int
-    scale_panel: int
-    scales_at: int
-    tensor_scale_at: int
+
+
+class Geometry(NamedTuple):
+    regions: tuple[Region, ...]
     matrix: int
+    """The bytes of all planes."""
 
 
 @dataclass(frozen=True)
@@ -57,22 +71,25 @@ class Layout:
 
     format: Format
     chunk_words: int = 1
-    revision: int = 1
-    """Programs that PyTorch exports hold these bytes. Older ones are read only to convert them."""
 
     tile_k: ClassVar[int] = 32
     frags: ClassVar[int] = 1
     frag_step: ClassVar[int] = 0
     """Columns from one fragment's first code to the next one's."""
     columns: ClassVar[tuple[int, ...]] = tuple(range(32))
-    """Of each slot in a fragment, from its first."""
+    """The column of each slot of a fragment, counted from its first."""
+
+    @property
+    def revision(self) -> int:
+        """Exported PyTorch programs hold these bytes, and name the revision that they are in."""
+        return 1
 
     def bit(self, slot: int, bit: int) -> int:
         """Where a code's bit is, among its fragment's words."""
         return slot * self.format.element.bits + bit
 
     def word_offset(self, row: Any, frag: Any, word: Any) -> Any:
-        """Bytes from the start of the tile."""
+        """Gives the bytes from the start of a tile to one word of a fragment."""
         chunk, within = divmod(word, self.chunk_words)
         return ((chunk * PANEL + row) * self.chunk_words + within) * 4
 
@@ -83,23 +100,22 @@ class Layout:
         return column // self.tile_k * self.tile_bytes + chunks + self.word_offset(row, 0, 0)
 
     def scale_index(self, row: Any, block: Any) -> Any:
-        """Scales from the start of their panel."""
+        """Gives a scale's position in its panel."""
         return block * PANEL + row
 
     @property
     def words(self) -> int:
-        """In a fragment."""
+        """The number of 32-bit words in a fragment."""
         return len(self.columns) * self.format.element.bits // 32
 
     @property
     def tile_bytes(self) -> int:
         return PANEL * self.tile_k * self.format.element.bits // 8
 
-    @property
+    @cached_property
     def blocks_per_tile(self) -> int:
-        """Along a row; 1 unless they fit it exactly."""
-        length = self.format.block_length
-        return 1 if self.tile_k % length else self.tile_k // length
+        """The scale blocks along a tile's row, or 1 if they do not fit it exactly."""
+        return self._per_tile(self.format.planes[1])
 
     @cached_property
     def scale_groups(self) -> list[list[int]]:
@@ -117,23 +133,24 @@ class Layout:
         breaks = (slot for slot, column in enumerate(self.columns) if slot != column)
         return next(breaks, len(self.columns))
 
-    def padded(self, rows: int, columns: int) -> tuple[int, int]:
-        return _round_up(rows, PANEL), _round_up(columns, self.tile_k)
-
-    def padded_grid(self, rows: int, columns: int) -> tuple[int, int]:
-        grid_rows, grid_columns = self.format.scales_shape((rows, columns))
-        return _round_up(grid_rows, PANEL), _round_up(grid_columns, self.blocks_per_tile)
+    def padded(self, plane: Plane, rows: int, columns: int) -> tuple[int, int]:
+        """Gives the shape in which a plane of a matrix is stored: whole panels and whole tiles."""
+        down, across = plane.shape((rows, columns))
+        return _round_up(down, PANEL), _round_up(across, self._per_tile(plane))
 
     def geometry(self, rows: int, columns: int) -> Geometry:
-        padded_rows, padded_columns = self.padded(rows, columns)
-        grid_rows, grid_columns = self.padded_grid(rows, columns)
-        panel = padded_columns // self.tile_k * self.tile_bytes
-        scale_panel = grid_columns * PANEL * self.format.scale_dtype.itemsize
-        scales_at = padded_rows // PANEL * panel
-        end = scales_at + grid_rows // PANEL * scale_panel
-        matrix = _round_up(end + 4 * self.format.tensor_scale, HEADER_BYTES)
-        return Geometry(panel, scale_panel, scales_at, end, matrix)
+        regions, end = [], 0
+        for plane in self.format.planes:
+            down, across = self.padded(plane, rows, columns) if plane.block else (0, 0)
+            regions.append(Region(plane, end, across * (PANEL * plane.bits // 8)))
+            end += down // PANEL * regions[-1].panel if plane.block else plane.bits // 8
+        return Geometry(tuple(regions), _round_up(end, HEADER_BYTES))
+
+    def _per_tile(self, plane: Plane) -> int:
+        return (
+            self.tile_k // plane.block[1] if plane.block and not self.tile_k % plane.block[1] else 1
+        )
 
 
 def _round_up(x: int, multiple: int) -> int:
-    return x + -x % multiple
+    return -(-x // multiple) * multiple

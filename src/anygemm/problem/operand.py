@@ -5,30 +5,31 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from enum import Enum
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 from anygemm.arrays import VECTOR_BYTES, Library, Shape, Spec, packed_strides
+from anygemm.formats import dtypes
 from anygemm.formats.dtypes import DType
+from anygemm.problem.dynamic import is_multiple
 from anygemm.problem.layout import HEADER_BYTES, PANEL, Exponents, Geometry, Layout
 
 
-class Slot(Enum):
-    """The addresses and numbers that each call supplies afresh, in their order."""
+class Given(NamedTuple):
+    """A kernel argument that each call supplies under this name, such as an operand's address."""
 
-    A, B, C, D, SIZES, ALPHA, ALPHA_IMAG, BETA, BETA_IMAG, WORKSPACE = range(10)
+    name: str
 
 
 Arguments = dict[str, Any]
 
 
 class DenseKind(NamedTuple):
-    """What a kernel is compiled for."""
+    """What a kernel is compiled for: all that it may assume of a dense operand."""
 
     dtype: DType
     axis: int
-    """The one with the shorter steps."""
+    """The axis with the shorter stride."""
     contiguous: bool
     aligned: bool
     """Along that axis, it is made of whole, aligned 16-byte vectors."""
@@ -44,7 +45,8 @@ Kind = DenseKind | PackedKind
 
 @dataclass(frozen=True)
 class _Matrices:
-    slot: Slot
+    base: str
+    """The name under which a call gives the address that `offset` counts from."""
     shape: Shape
     """[..., rows, columns]"""
     strides: Shape
@@ -65,14 +67,14 @@ class _Matrices:
 
     @property
     def without_repeats(self) -> Self:
-        """A batch axis that is broadcast has one matrix."""
+        """The same matrices, with each broadcast batch axis cut to one."""
         steps = self.strides[:-2]
         return self.with_batch(
             [n if step else 1 for n, step in zip(self.batch, steps, strict=True)], steps
         )
 
     def with_axis(self, axis: int) -> Self:
-        """A new axis of extent 1, at a negative position in the result."""
+        """Adds an axis of extent 1, at a negative position in the result."""
         at = len(self.shape) + 1 + axis
         shape, strides = self.shape, self.strides
         return replace(
@@ -86,19 +88,19 @@ class _Matrices:
 
     def arguments(self, name: str) -> Arguments:
         strides = {f"{name}_batch_stride{i}": s for i, s in enumerate(self.strides[:-2])}
-        return {name: self.slot, f"{name}_offset": self.offset, **strides}
+        return {name: Given(self.base), f"{name}_offset": self.offset, **strides}
 
 
 @dataclass(frozen=True)
 class Dense(_Matrices):
     dtype: DType
     aligned: bool
-    """Its slot's address is, and the device cares."""
+    """Whether its base address is aligned for 16-byte vectors. On the CPU that is never asked."""
 
     @classmethod
-    def of(cls, spec: Spec, slot: Slot) -> Dense:
+    def of(cls, spec: Spec, base: str) -> Dense:
         aligned = spec.aligned and spec.device != "cpu"
-        return cls(slot, spec.shape, spec.strides, 0, spec.dtype, aligned).broadcast(spec.shape)
+        return cls(base, spec.shape, spec.strides, 0, spec.dtype, aligned).broadcast(spec.shape)
 
     @classmethod
     def in_workspace(
@@ -107,7 +109,7 @@ class Dense(_Matrices):
         if not by_rows:
             return cls.in_workspace(_swapped(shape), dtype, offset).mT
         strides = packed_strides(shape, dtype.itemsize)
-        return cls(Slot.WORKSPACE, shape, strides, offset, dtype, aligned=True)
+        return cls("workspace", shape, strides, offset, dtype, aligned=True)
 
     def rows(self, start: int, stop: int) -> Dense:
         shape = (*self.batch, min(stop, self.shape[-2]) - start, self.shape[-1])
@@ -121,7 +123,7 @@ class Dense(_Matrices):
         contiguous = self.strides[axis - 2] == size or (is_column and axis == 1)
         line = self.shape[axis - 2] * size
         starts = (line, self.offset, *self.strides[:-2], self.strides[-1 - axis])
-        aligned = self.aligned and contiguous and not any(n % VECTOR_BYTES for n in starts)
+        aligned = self.aligned and contiguous and all(is_multiple(n, VECTOR_BYTES) for n in starts)
         return DenseKind(self.dtype, axis, contiguous, aligned)
 
     def arguments(self, name: str) -> Arguments:
@@ -131,20 +133,20 @@ class Dense(_Matrices):
 
 @dataclass(frozen=True)
 class Packed(_Matrices):
-    """Its slot's address is the header's. Only its batch strides mean anything."""
+    """Quantized matrices. The base address is their header's, and only batch strides count."""
 
     layout: Layout
     transposed: bool = False
     """The rows that are stored are its columns."""
     exponents: Exponents | None = None
-    """If the host knows them."""
+    """The range of its scales, if the host can read the header."""
     cut_from: Geometry | None = None
-    """If it is only some rows of a matrix: where that one's parts lie, from these rows."""
+    """Where the planes lie, if these are only some rows of a larger matrix."""
 
     @classmethod
-    def new(cls, layout: Layout, shape: Shape, slot: Slot) -> Packed:
+    def new(cls, layout: Layout, shape: Shape, base: str) -> Packed:
         strides = packed_strides(shape[:-2], layout.geometry(*shape[-2:]).matrix)
-        return cls(slot, shape, (*strides, 0, 0), HEADER_BYTES, layout)
+        return cls(base, shape, (*strides, 0, 0), HEADER_BYTES, layout)
 
     @property
     def mT(self) -> Self:
@@ -159,13 +161,14 @@ class Packed(_Matrices):
         return self.cut_from or self.layout.geometry(*self.stored.shape[-2:])
 
     def rows(self, start: int, stop: int) -> Packed:
-        """Stored ones, from where a panel of scales starts."""
-        whole, skipped = self.geometry, start // PANEL * self.geometry.panel
-        scale_panels = start // self.layout.format.block_rows // PANEL
-        scales_at = whole.scales_at + scale_panels * whole.scale_panel - skipped
-        parts = whole._replace(scales_at=scales_at, tensor_scale_at=whole.tensor_scale_at - skipped)
+        """Takes some stored rows. `start` must begin a panel in every plane."""
+        whole = self.geometry
+        skips = [start // (x.plane.block or (1, 1))[0] // PANEL * x.panel for x in whole.regions]
+        moved = zip(whole.regions, skips, strict=True)
+        regions = tuple(x._replace(start=x.start + skip - skips[0]) for x, skip in moved)
+        parts = Geometry(regions, whole.matrix)
         shape = (*self.batch, min(stop, self.shape[-2]) - start, self.shape[-1])
-        return replace(self, shape=shape, offset=self.offset + skipped, cut_from=parts)
+        return replace(self, shape=shape, offset=self.offset + skips[0], cut_from=parts)
 
     @property
     def nbytes(self) -> int:
@@ -176,33 +179,57 @@ class Packed(_Matrices):
         return PackedKind(self.layout, self.transposed)
 
     def arguments(self, name: str) -> Arguments:
-        sizes = {f"{name}_{field}": size for field, size in self.geometry._asdict().items()}
-        return super().arguments(name) | sizes
+        found = super().arguments(name)
+        for plane, start, panel in self.geometry.regions:
+            found |= {f"{name}_{plane.name}_start": start, f"{name}_{plane.name}_panel": panel}
+        return found
 
 
 Operand = Dense | Packed
 
 
-@dataclass(frozen=True, eq=False)
-class PackedSpec:
-    """As `Spec`, for a quantized tensor. One that has a single axis is stored as a row."""
-
-    matrices: Packed
-    is_vector: bool
-    device: str
-    library: Library
-    needs_gradient = False
-
-    @property
-    def shape(self) -> Shape:
-        return self.matrices.shape[self.is_vector :]
+@lru_cache(maxsize=8192)
+def packed_spec(matrices: Packed, ndim: int, device: str, library: Library) -> Spec:
+    """Gives a quantized tensor's spec. One that has a single axis is stored as a row."""
+    return Spec(dtypes.uint8, matrices.shape[-ndim:], (), device, library, packed=matrices)
 
 
-packed_spec_of = lru_cache(maxsize=8192)(PackedSpec)
+RowsKey = tuple[Any, ...]
+"""The fields of a matrix's spec, but for the number of its rows."""
+
+
+def as_rows(spec: Spec) -> RowsKey | None:
+    """Sees every axis but the last as one run of evenly spaced rows, if they are that."""
+    shape, strides, packed = spec.shape, spec.strides, spec.packed
+    if packed:
+        if len(shape) > 2 or packed.transposed:
+            return None
+        packed = Packed(
+            packed.base, (0, 0), (0, 0), packed.offset, packed.layout, False, packed.exponents
+        )
+    else:
+        step = reach = 0
+        for extent, stride in zip(shape[-2::-1], strides[-2::-1], strict=True):
+            if extent > 1:
+                if stride <= 0 or (step and stride != reach):
+                    return None
+                step, reach = step or stride, stride * extent
+        if step < abs(strides[-1]) * shape[-1]:
+            return None
+        strides = step, strides[-1]
+    flags = spec.aligned, spec.needs_gradient
+    return spec.dtype, shape[-1], strides, spec.device, spec.library, *flags, packed
+
+
+def with_rows(rows: RowsKey, m: int) -> Spec:
+    """The inverse of `as_rows`, for any number of rows."""
+    dtype, columns, *others, packed = rows
+    fields: tuple[Any, ...] = *others, packed and replace(packed, shape=(m, columns))
+    return Spec(dtype, (m, columns), *fields)
 
 
 def merged_batches(operands: Sequence[Any]) -> list[Any]:
-    """Operands that share a batch shape, with as few batch axes as their strides allow."""
+    """Gives operands of one batch shape again, with as few batch axes as their strides allow."""
     axes: list[tuple[int, list[int]]] = []
     for axis, extent in enumerate(operands[0].batch):
         strides = [operand.strides[axis] for operand in operands]

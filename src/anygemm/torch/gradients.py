@@ -25,7 +25,7 @@ def multiply(
     alpha: Any,
     beta: Any,
     out_dtype: Any,
-    epilogue: api.Epilogue,
+    epilogue: api.EpilogueLike,
     device: Any,
     solution: api.Solution,
 ) -> Any:

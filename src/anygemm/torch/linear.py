@@ -123,11 +123,15 @@ class Linear(nn.Linear):  # type: ignore[misc]
                 "group_sizes must be given for a weight of [E, N, K], and only for that"
             )
         needs_gradient = x.requires_grad or (bias is not None and bias.requires_grad)
+        needs_gradient = needs_gradient and torch.is_grad_enabled()
         is_compiled = torch.compiler.is_compiling()
-        if is_compiled or is_traced(torch) or (needs_gradient and torch.is_grad_enabled()):
+        if is_compiled or needs_gradient or is_traced(torch):
             _check_no_tangent(x, bias)
             shape = self._layout, self.out_features, False
-            return operators.linear(x, self._data, bias, sizes, *shape, self._activations, dtype)
+            # An exported or traced program may be asked for gradients later.
+            infers = is_compiled and not needs_gradient and not torch.compiler.is_exporting()
+            operator = operators.infer if infers else operators.linear
+            return operator(x, self._data, bias, sizes, *shape, self._activations, dtype)
         # Going through PyTorch's dispatcher would take longer than a small product.
         return operators.product(x, self._weight.mT, bias, sizes, self.activations, dtype)
 

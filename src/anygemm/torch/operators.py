@@ -6,6 +6,7 @@ device's private layout, with a text that describes them.
 
 from __future__ import annotations
 
+import ctypes
 import json
 from dataclasses import replace
 from functools import lru_cache
@@ -16,9 +17,9 @@ from torch import Tensor
 
 from anygemm import api
 from anygemm.arrays import TORCH, View, as_numpy
-from anygemm.dispatch import context_for
+from anygemm.dispatch import open_device
 from anygemm.formats import Format
-from anygemm.problem.operand import Packed, Slot
+from anygemm.problem.operand import Packed
 from anygemm.tensor import QuantizedTensor, in_library, quantize
 from anygemm.torch.gradients import sum_by_group
 
@@ -42,7 +43,7 @@ def in_torch(weight: QuantizedTensor) -> tuple[QuantizedTensor, Tensor]:
         return in_library(weight, TORCH, weight.device), buffer.owner
     if is_whole and weight.device == "cpu":
         data = torch.from_numpy(as_numpy(buffer))
-        return QuantizedTensor(matrices, TORCH.view(data), TORCH, False), data
+        return QuantizedTensor(matrices, TORCH.view(data), TORCH, weight.ndim), data
     if not TORCH.reaches(weight.device):
         raise ValueError(
             f"weight is on {weight.device}, which PyTorch cannot use; move it with .to()"
@@ -58,7 +59,7 @@ def product(
     activations: Format | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    """`weight` is [K, N] or [E, K, N] here."""
+    """Multiplies by a weight that is [K, N] or [E, K, N], after quantizing x if that is asked."""
     rows: Any = x
     if activations is not None and x.ndim > 2:
         return product(x.flatten(0, -2), weight, bias, sizes, activations, dtype).unflatten(
@@ -72,8 +73,7 @@ def product(
     return api.grouped_gemm(rows, weight, sizes, bias, out_dtype=out_dtype)
 
 
-@torch.library.custom_op("anygemm::linear", mutates_args=())  # type: ignore[untyped-decorator]
-def linear(
+def _linear(
     x: Tensor,
     data: Tensor,
     bias: Tensor | None,
@@ -84,10 +84,25 @@ def linear(
     activations: str,
     dtype: torch.dtype,
 ) -> Tensor:
-    weight = from_description(layout, TORCH.view(data))
+    pointer, size = data.data_ptr(), data.untyped_storage().nbytes() and data.numel()
+    # On the CPU, plans depend on the header, and other weights may come to lie at this address.
+    header = ctypes.string_at(pointer, 8) if data.is_cpu and size >= 8 else None
+    weight = _weight_at(layout, pointer, data.device, size, header)
     format = format_from_text(activations) if activations else None
+    weight = weight if backwards else weight.mT
+    if not torch.is_grad_enabled():
+        return product(x, weight, bias, sizes, format, dtype)
     with torch.no_grad():
-        return product(x, weight if backwards else weight.mT, bias, sizes, format, dtype)
+        return product(x, weight, bias, sizes, format, dtype)
+
+
+linear = torch.library.custom_op("anygemm::linear", _linear, mutates_args=())
+
+# Python's autograd wrapper outlasts a small product, so compiled inference has its own operator.
+_library = torch.library.Library("anygemm", "FRAGMENT")
+_library.define("infer" + torch.library.infer_schema(_linear, mutates_args=()))
+_library.impl("infer", _linear, "CompositeExplicitAutograd")
+infer = torch.ops.anygemm.infer.default
 
 
 def describe(weight: QuantizedTensor) -> str:
@@ -98,10 +113,30 @@ def describe(weight: QuantizedTensor) -> str:
 
 
 def from_description(text: str, buffer: View) -> QuantizedTensor:
-    """An exported program may hold an older layout, which each call has to convert."""
-    matrices, is_current = _described(text, buffer.spec.device, buffer.spec.shape)
-    weight = QuantizedTensor(matrices, buffer, buffer.spec.library, False)
-    return weight if is_current else _laid_out_anew(weight)
+    """The inverse of `describe`, given the bytes."""
+    format, shape, axis, kind, *rest = json.loads(text)
+    device, revision = buffer.spec.device, rest[0] if rest else 1
+    layout = open_device(device)[0].layout(format_from_text(format))
+    matrices = Packed.new(layout, tuple(shape), "packed")
+    if not device.startswith(kind) or buffer.spec.shape != (matrices.nbytes,):
+        raise ValueError(f"these weights were laid out for {kind}; move their module with .to()")
+    if revision > layout.revision:
+        raise ValueError("these weights were laid out by a newer anygemm; upgrade it")
+    if revision < layout.revision:
+        raise ValueError(
+            "these FP4 weights are in a layout from before anygemm's first release; "
+            "export the program again from its model"
+        )
+    return QuantizedTensor(
+        matrices if axis == -1 else matrices.mT, buffer, buffer.spec.library, len(shape)
+    )
+
+
+@lru_cache(maxsize=4096)
+def _weight_at(text: str, pointer: int, device: Any, size: int, header: Any) -> QuantizedTensor:
+    """It does not own its bytes, so this cache keeps no weights alive."""
+    spec = replace(TORCH.view(torch.empty(0, dtype=torch.uint8, device=device)).spec, shape=(size,))
+    return from_description(text, View(spec, pointer, None))
 
 
 def _laid_out_anew(weight: QuantizedTensor) -> QuantizedTensor:
@@ -110,24 +145,10 @@ def _laid_out_anew(weight: QuantizedTensor) -> QuantizedTensor:
 
 
 def _compact(stored: Packed) -> Packed:
-    return replace(Packed.new(stored.layout, stored.shape, Slot.B), exponents=stored.exponents)
+    return replace(Packed.new(stored.layout, stored.shape, "packed"), exponents=stored.exponents)
 
 
-@lru_cache(maxsize=1024)
-def _described(text: str, device: str, size: tuple[int, ...]) -> tuple[Packed, bool]:
-    format, shape, axis, kind, *rest = json.loads(text)
-    revision = rest[0] if rest else 1  # the first descriptions had none
-    current = context_for(device, TORCH).backend.layout(format_from_text(format))
-    matrices = Packed.new(replace(current, revision=revision), tuple(shape), Slot.B)
-    if not device.startswith(kind) or size != (matrices.nbytes,):
-        raise ValueError(f"these weights were laid out for {kind}; move their module with .to()")
-    if revision > current.revision:
-        raise ValueError("these weights were laid out by a newer anygemm; upgrade it")
-    return matrices if axis == -1 else matrices.mT, revision == current.revision
-
-
-@linear.register_fake  # type: ignore[untyped-decorator]
-def _(x: Tensor, *others: Any) -> Tensor:
+def _fake(x: Tensor, *others: Any) -> Tensor:
     *_, outputs, _, _, dtype = others
     return x.new_empty((*x.shape[:-1], outputs), dtype=dtype)
 
@@ -160,4 +181,6 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     return of_x, None, of_bias, *[None] * 6
 
 
+linear.register_fake(_fake)
+torch.library.register_fake("anygemm::infer", _fake, lib=_library)
 linear.register_autograd(_backward, setup_context=_remember)

@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm import api, dispatch
+from anygemm import dispatch
 from anygemm.backends.amd import driver
 from anygemm.backends.sim import driver as simulator
 from anygemm.backends.sim.machine import simulate
 from anygemm.backends.sim.memory import GlobalMemory
 from anygemm.conformance import Case, check
 from anygemm.lang import f64
+from anygemm.runtime.compile import forget_plans
 
 HANDLE, INVALID_VALUE, OUT_OF_MEMORY = POINTER(c_void_p), 1, 2
 PROTOTYPES = {  # from hip_runtime_api.h, HIP 7.1
@@ -36,6 +37,8 @@ PROTOTYPES = {  # from hip_runtime_api.h, HIP 7.1
     "hipEventDestroy": [c_void_p],
     "hipThreadExchangeStreamCaptureMode": [POINTER(c_int)],
     "hipModuleLoadData": [HANDLE, c_void_p],
+    "hipModuleUnload": [c_void_p],
+    "hipStreamIsCapturing": [c_void_p, POINTER(c_int)],
     "hipModuleGetFunction": [HANDLE, c_void_p, c_char_p],
     "hipModuleLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, HANDLE, HANDLE],
 }
@@ -165,8 +168,9 @@ class Hip:
 @pytest.fixture
 def hip(monkeypatch, request):
     def forget():
-        for cached in (driver._runtime, dispatch.open_device, dispatch.context_for, api._prepared):
+        for cached in (driver._runtime, dispatch.open_device, dispatch.context_for):
             cached.cache_clear()
+        forget_plans()
 
     def remembered(kernel, link=driver.code_object):
         runtime.kernels[image := link(kernel)] = kernel

@@ -19,6 +19,7 @@ from anygemm.dispatch import open_device
 from anygemm.formats import Format, NumberType
 from anygemm.kernels import launch
 from anygemm.lang import Kernel, barrier, i32, lane, pointer_argument, shared, thread, wave, when
+from anygemm.runtime.compile import forget_plans
 
 
 @pytest.mark.parametrize("target", [*amd.TARGETS, "sm_90"])
@@ -40,7 +41,7 @@ def plant(monkeypatch):
 
     def forget():
         driver._traced.cache_clear()
-        api._prepared.cache_clear()
+        forget_plans()
 
     forget()
     yield monkeypatch.setattr

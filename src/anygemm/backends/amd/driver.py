@@ -9,10 +9,11 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from ctypes import c_char_p, c_int, c_size_t, c_void_p
+from ctypes import c_char_p, c_int, c_void_p
 from functools import cache
 from itertools import product
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
@@ -22,15 +23,14 @@ from anygemm.backends.amd.code_object import code_object
 from anygemm.backends.amd.matrix import Matrix
 from anygemm.backends.amd.probe import NAMES, Probe, one_wave
 from anygemm.backends.gpu.backend import GpuBackend
-from anygemm.backends.gpu.driver import Driver
-from anygemm.backends.gpu.vendor import NO_TIMING, Function, Parameters, Runtime
+from anygemm.backends.gpu.vendor import Function, Parameters, Runtime, VendorDriver
 from anygemm.lang import Kernel
-from anygemm.problem.operand import Slot
-from anygemm.runtime.plan import Given, KernelKey, Launch, Launcher, Signature
+from anygemm.runtime.arguments import Bindings, Launcher, Signature, bind
+from anygemm.runtime.plan import KernelKey, Launch
 
 # hipDeviceProp_t as it has stood since ROCm 6: the name, the CU count and the target.
 _PROPERTIES = struct.Struct("<256s132xi768x256s56x")
-_EXCHANGE_MODE, _NON_BLOCKING = "hipThreadExchangeStreamCaptureMode", 1
+_NON_BLOCKING = 1
 _PROBE_BYTES = 1 << 13
 
 
@@ -71,117 +71,84 @@ def open_gpu(which: str) -> GpuBackend:
     return AmdBackend(driver.gpu, driver)
 
 
-class HipDriver(Driver):
+class HipDriver(VendorDriver):
+    prefix = "hip"
+    renamed: ClassVar = {
+        "MemAlloc": "Malloc",
+        "MemFree": "Free",
+        "EventCreate": "EventCreateWithFlags",
+    }
+
     def __init__(self, index: int) -> None:
-        self._hip, self._index = _runtime(), index
+        super().__init__(_runtime())
+        self._index = index
         if index >= device_count():
             raise ValueError(f"device is hip:{index}, but there are {device_count()} AMD GPUs")
-        properties = self._hip.result(
-            "hipGetDevicePropertiesR0600", ctypes.c_uint64 * (_PROPERTIES.size // 8), index
+        properties = self._result(
+            "GetDevicePropertiesR0600", ctypes.c_uint64 * (_PROPERTIES.size // 8), index
         )
         name, sm_count, architecture = _PROPERTIES.unpack(properties)
         # Settings follow the name, as in "gfx942:sramecc+:xnack-". Our code suits any.
         self.gpu = Amd.of(_text(architecture).partition(":")[0], sm_count)
         self.name = f"{_text(name)} ({self.gpu.target.name})"
-        # Never unloaded: a captured graph may hold any of them.
-        self._function = cache(self._load_checked)
         self._check = cache(self._probe)
         self._probe_memory = cache(self.allocate)
         self._probes: list[Function] = []
         self._loading = threading.Lock()
 
-    def launcher(self, step: Launch) -> Launcher:
-        return self._launcher(self._function(step.key), step)
-
-    def allocate(self, size: int) -> int:
-        with self._current():
-            return int(self._hip.result("hipMalloc", c_void_p, c_size_t(size)).value)
-
-    def free(self, pointer: int) -> None:
-        with self._current(), self._hip.beside_any_capture(_EXCHANGE_MODE):
-            self._hip.call("hipFree", c_void_p(pointer))
-
-    def upload(self, pointer: int, host: int, size: int, stream: int) -> None:
-        self._copy("hipMemcpyHtoDAsync", pointer, host, size, stream)
-
-    def download(self, host: int, pointer: int, size: int, stream: int) -> None:
-        self._copy("hipMemcpyDtoHAsync", host, pointer, size, stream)
-
-    def wait(self, stream: int) -> None:
-        with self._current():
-            self._hip.call("hipStreamSynchronize", c_void_p(stream))
-
-    def order(self, first: int, then: int) -> None:
-        if first != then:
-            with self._current():
-                event = self._hip.result("hipEventCreateWithFlags", c_void_p, NO_TIMING)
-                self._hip.call("hipEventRecord", event, c_void_p(first))
-                self._hip.call("hipStreamWaitEvent", c_void_p(then), event, 0)
-                self._hip.call("hipEventDestroy", event)
+    def launcher(self, launch: Launch) -> Launcher:
+        return self._launcher(*self._kernels.get(launch.key), launch)
 
     @contextmanager
     def _current(self) -> Iterator[None]:
-        before = self._hip.result("hipGetDevice", c_int).value
+        before = self._result("GetDevice", c_int).value
         if before == self._index:
             yield
             return
-        self._hip.call("hipSetDevice", self._index)
+        self._call("SetDevice", self._index)
         try:
             yield
         finally:
-            self._hip.call("hipSetDevice", before)
+            self._call("SetDevice", before)
 
-    def _copy(self, name: str, target: int, source: int, size: int, stream: int) -> None:
-        with self._current():
-            self._hip.call(
-                name, c_void_p(target), c_void_p(source), c_size_t(size), c_void_p(stream)
-            )
-        self.wait(stream)
-
-    def _launcher(self, function: Function, step: Launch) -> Launcher:
-        if step.blocks * function.threads >= 1 << 32:
+    def _launcher(self, function: Function, signature: Signature, launch: Launch) -> Launcher:
+        if launch.blocks * function.threads >= 1 << 32:
             raise ValueError("HIP launches fewer than 2**32 threads at once; split the operands")
-        parameters = Parameters(function.signature, step.arguments)
         # LDS is declared in the code object, so none is asked for here.
-        sizes = step.blocks, 1, 1, function.threads, 1, 1, 0
+        sizes = bind([launch.blocks, 1, 1, function.threads, 1, 1, 0])
+        parameters = Parameters(signature, launch.arguments)
 
-        def launch(given: Given, stream: int) -> None:
+        def start(given: Bindings, stream: int) -> None:
             with parameters.lock, self._current():
                 parameters.fill(given)
-                arguments = function.handle, *sizes, c_void_p(stream), parameters.pointers, None
-                self._hip.call("hipModuleLaunchKernel", *arguments)
+                arguments = *sizes(given), c_void_p(stream), parameters.pointers, None
+                self._call("ModuleLaunchKernel", function.handle, *arguments)
+                if stream and not function.is_captured:
+                    self._keep_if_captured(function, stream)
 
-        return launch
+        return start
 
     def _load(self, kernel: Kernel) -> Function:
-        image = code_object(kernel)
-        with self._current():
-            module = self._hip.result("hipModuleLoadData", c_void_p, image)
-            handle = self._hip.result(
-                "hipModuleGetFunction", c_void_p, module, kernel.name.encode()
-            )
-        return Function(handle, Signature.of(kernel), kernel.threads, kernel.shared_bytes, image)
-
-    def _load_checked(self, key: KernelKey) -> Function:
-        kernel = key.trace()
         settings = (op.detail.settings for op in kernel.walk() if op.name == "instruction")
-        with self._hip.beside_any_capture(_EXCHANGE_MODE), self._loading:
+        with self._beside_any_capture(), self._loading:
             for mma in {x[0] for x in settings if x and isinstance(x[0], Matrix)}:
                 self._check(mma)
-            return self._load(kernel)
+            return self._load_module(kernel, code_object(kernel))
 
     def _probe(self, mma: Matrix) -> None:
         probe, memory = Probe.of(mma), self._probe_memory(len(NAMES) * _PROBE_BYTES)
         places = {name: memory + i * _PROBE_BYTES for i, name in enumerate(NAMES)}
         key, result = KernelKey(one_wave, (self.gpu.target, mma)), np.empty_like(probe.inputs[2])
         with self._current():
-            stream = self._hip.result("hipStreamCreateWithFlags", c_void_p, _NON_BLOCKING)
+            stream = self._result("StreamCreateWithFlags", c_void_p, _NON_BLOCKING)
             for place, registers in zip(places.values(), probe.inputs, strict=False):
                 self.upload(place, registers.ctypes.data, registers.nbytes, stream.value)
-            self._probes.append(self._load(key.trace()))
-            self._launcher(self._probes[-1], Launch(key, 1, places))((0,) * len(Slot), stream.value)
+            kernel = key.trace()
+            self._probes.append(self._load_module(kernel, code_object(kernel)))
+            start = self._launcher(self._probes[-1], Signature.of(kernel), Launch(key, 1, places))
+            start({}, stream.value)
             self.download(result.ctypes.data, places["c"], result.nbytes, stream.value)
-            self._hip.call("hipStreamDestroy", stream)
+            self._call("StreamDestroy", stream)
         if not probe.accepts(result):
             raise RuntimeError(
                 f"{mma.name} on {mma.elements} gave a wrong result on {self.name}, so anygemm will "

@@ -42,14 +42,16 @@ def atomic_plans(backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
     """D starts as beta * C, and each piece of K is added to it in whatever order they end."""
     adds = (
         problem.d.dtype == problem.acc_dtype
-        and problem.epilogue is None
+        and problem.output.epilogue is None
         and backend.can_rebase(problem)
     )
     is_float = problem.acc_dtype == dtypes.float32 and "buffer add" in backend.gpu.target.features
     if not (adds and is_float and problem.k > split_k.PIECE_MULTIPLE and problem.sizes is None):
         return
     pieces = split_k.pieces_of(problem, ATOMIC_SPLITS)
-    pieces = replace(pieces, d=problem.d.broadcast(pieces.d.shape), adds_to_d=True)
+    pieces = replace(
+        pieces, output=replace(pieces.output, d=problem.d.broadcast(pieces.d.shape), is_atomic=True)
+    )
     start, inner = (
         backend.tiled(x, backend.best_tiling(x)) for x in (problem.without_product(), pieces)
     )

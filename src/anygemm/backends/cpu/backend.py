@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Iterator
-from functools import lru_cache
 from typing import Any
 
 from anygemm.backends import split_k
@@ -31,7 +30,9 @@ from anygemm.lang.values import ceil_div, minimum, round_up
 from anygemm.problem.gemm import Problem
 from anygemm.problem.layout import PANEL, Layout
 from anygemm.problem.operand import Arguments, Packed
-from anygemm.runtime.plan import Given, KernelKey, Launch, Launcher, Plan, Signature
+from anygemm.runtime.arguments import Bindings, Launcher, bind
+from anygemm.runtime.compile import KernelCache
+from anygemm.runtime.plan import KernelKey, Launch, Plan
 
 INDICES_PER_TASK = 4096
 WORTH_A_THREAD = 1 << 19
@@ -94,16 +95,19 @@ class CpuBackend(Backend):
         key = KernelKey(quantize.quantize, (self.cpu, conversion, rule))
         return [Launch(key, pieces, arguments | {"threads": threads})]
 
-    def launcher(self, step: Launch) -> Launcher:
-        function, signature = _compiled(step.key)
-        values, pack = signature.bind(step.arguments), signature.packer.pack
-        run, tasks = self._pool.run, step.blocks
-        threads = min(step.arguments.get("threads", self.threads), tasks)
+    def launcher(self, launch: Launch) -> Launcher:
+        function, signature = _kernels.get(launch.key)
+        values, pack = bind(launch.arguments[x] for x in signature.codes), signature.packer.pack
+        sizes, run = (
+            bind([launch.blocks, launch.arguments.get("threads", self.threads)]),
+            self._pool.run,
+        )
 
-        def launch(given: Given, stream: int) -> None:
-            run(function.address, tasks, threads, pack(*values(given)), stream)
+        def start(given: Bindings, stream: int) -> None:
+            tasks, threads = sizes(given)
+            run(function.address, tasks, min(max(threads, 1), tasks), pack(*values(given)), stream)
 
-        return launch
+        return start
 
     @cached_property
     def _pool(self) -> Pool:
@@ -138,7 +142,9 @@ class CpuBackend(Backend):
         return Plan("byte_dots", summary, (_step(key, problem, rows, columns, threads),))
 
     def _few_rows(self, problem: Problem) -> Plan:
-        registers = few_rows.register_tile(self.cpu, min(problem.rows_together, few_rows.MAX_ROWS))
+        registers = few_rows.register_tile(
+            self.cpu, min(int(problem.rows_together), few_rows.MAX_ROWS)
+        )
         threads = self._threads_for(problem)
         # Several tasks a thread even out their speeds; each converts the activations anew.
         columns = round_up(ceil_div(problem.n, 1 if threads == 1 else 4 * threads), 64)
@@ -202,8 +208,9 @@ def _each(cpu: Cpu, work: Callable[..., None], settings: tuple[Any, ...]) -> Ker
     return kernel
 
 
-@lru_cache(maxsize=512)
-def _compiled(key: KernelKey) -> tuple[llvm.Function, Signature]:
-    kernel = key.trace()
+def _load(kernel: Kernel) -> llvm.Function:
     assert kernel.shared_bytes <= SCRATCH_BYTES
-    return llvm.Function(kernel), Signature.of(kernel)
+    return llvm.Function(kernel)
+
+
+_kernels = KernelCache(_load)

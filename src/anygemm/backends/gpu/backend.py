@@ -22,7 +22,8 @@ from anygemm.lang import Kernel, argument, block, ceil_div, i64, loop, thread
 from anygemm.problem.gemm import Problem
 from anygemm.problem.layout import PANEL, Layout
 from anygemm.problem.operand import Arguments, Dense
-from anygemm.runtime.plan import KernelKey, Launch, Launcher, Plan
+from anygemm.runtime.arguments import Launcher
+from anygemm.runtime.plan import KernelKey, Launch, Plan
 
 EACH_THREADS = 128
 EACH_BLOCKS = 48
@@ -73,8 +74,8 @@ class GpuBackend(Backend):
         blocks = min(ceil_div(count, EACH_THREADS), EACH_BLOCKS * self.gpu.sm_count)
         return Launch(key, blocks, arguments | {"count": count, "stride": blocks * EACH_THREADS})
 
-    def launcher(self, step: Launch) -> Launcher:
-        return self.driver.launcher(step)
+    def launcher(self, launch: Launch) -> Launcher:
+        return self.driver.launcher(launch)
 
     def splits_to_fill(self, problem: Problem, shape: tuple[int, int]) -> int:
         """Of K, to give idle cores work."""
@@ -86,7 +87,9 @@ class GpuBackend(Backend):
         steps = [
             step
             for x in (problem.a, problem.b, problem.d)
-            for step in (x.strides[-2:] if isinstance(x, Dense) else [x.geometry.panel // PANEL])
+            for step in (
+                x.strides[-2:] if isinstance(x, Dense) else [x.geometry.regions[0].panel // PANEL]
+            )
         ]
         return (
             self.gpu.has_buffers

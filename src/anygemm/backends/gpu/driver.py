@@ -10,31 +10,32 @@ from typing import Any
 
 from anygemm.arrays import VECTOR_BYTES, Library, Shape, View, packed_strides, spec_of
 from anygemm.formats.dtypes import DType
-from anygemm.runtime.plan import Launch, Launcher
+from anygemm.runtime.arguments import Launcher
+from anygemm.runtime.plan import Launch
 
 
 class Driver(ABC):
-    """For one device."""
+    """One device's memory, streams and launches."""
 
     name: str
 
     @abstractmethod
-    def launcher(self, step: Launch) -> Launcher: ...
+    def launcher(self, launch: Launch) -> Launcher: ...
 
     @abstractmethod
     def allocate(self, size: int) -> int: ...
 
     @abstractmethod
     def free(self, pointer: int) -> None:
-        """Once all work on the device is done."""
+        """Frees the memory once all work on the device is done."""
 
     @abstractmethod
     def upload(self, pointer: int, host: int, size: int, stream: int) -> None:
-        """In the stream's order; done on return."""
+        """Copies in the stream's order, and returns when that is done."""
 
     @abstractmethod
     def download(self, host: int, pointer: int, size: int, stream: int) -> None:
-        """In the stream's order; done on return."""
+        """Copies in the stream's order, and returns when that is done."""
 
     @abstractmethod
     def wait(self, stream: int) -> None: ...
@@ -45,7 +46,7 @@ class Driver(ABC):
 
 
 class DeviceMemory(Library):
-    """Its arrays are `View`s."""
+    """An array library over a driver's own allocator, whose arrays are `View`s."""
 
     name = "anygemm"
     waits = True

@@ -39,7 +39,7 @@ class Nvidia(Gpu):
         )
 
     def layout(self, format: Format) -> Layout:
-        return FragmentLayout(format, revision=2 if format.element.bits == 4 else 1)
+        return FragmentLayout(format)
 
     def matrix_instruction(self, type: Type) -> MatrixInstruction | None:
         if type not in (bf16, f16, i8, f64):

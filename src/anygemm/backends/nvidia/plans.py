@@ -22,7 +22,7 @@ from anygemm.formats import MAX_EXTENT, dtypes
 from anygemm.lang import COLUMNS, bf16
 from anygemm.problem.gemm import Problem
 from anygemm.problem.layout import PANEL
-from anygemm.problem.operand import Arguments, Operand, Packed, PackedKind, Slot
+from anygemm.problem.operand import Arguments, Given, Operand, Packed, PackedKind
 from anygemm.runtime.plan import KernelKey, Launch, Plan
 
 FP8_ROWS = 512
@@ -200,12 +200,12 @@ def fp8_plan(
 
     def guarded(step: Launch, wanted: bool) -> Launch:
         key = KernelKey(sm90_fp8.guarded, (gpu, step.key, dequants, wanted))
-        headers = {"a_header": problem.a.slot, "b_header": problem.b.slot}
+        headers = {"a_header": Given(problem.a.base), "b_header": Given(problem.b.base)}
         return replace(step, key=key, arguments=step.arguments | headers)
 
     steps, workspace = [], 0
     if dequants[0].folds:
-        source, x = x, Packed.new(prepass.E4M3, x.shape, Slot.WORKSPACE)
+        source, x = x, Packed.new(prepass.E4M3, x.shape, "workspace")
         steps.append(guarded(prepass.step(gpu, source, x, dequants[0]), wanted=True))
         workspace = x.nbytes
     x_boxes, b_boxes = sm90_fp8.boxes(shape, problem.b.kind)

@@ -192,8 +192,10 @@ def _fitted(gpu: Gpu, problem: Problem, shape: Shape, stage_bytes: int) -> Shape
 
 
 def _can_copy_result(problem: Problem) -> bool:
-    c, d = problem.c, problem.d
-    is_plain = not problem.sizes and (problem.epilogue is None or problem.epilogue.name == "relu")
+    c, d = problem.output.c, problem.d
+    is_plain = not problem.sizes and (
+        problem.output.epilogue is None or problem.output.epilogue.name == "relu"
+    )
     is_bias = c is None or (
         c.strides[-2] == 0
         and c.dtype in (*dtypes.HALVES, dtypes.float32)

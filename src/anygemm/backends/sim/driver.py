@@ -18,8 +18,8 @@ from anygemm.backends.nvidia.ptx.tma import TensorMap
 from anygemm.backends.sim import amd, nvidia
 from anygemm.backends.sim.machine import simulate
 from anygemm.backends.sim.memory import GlobalMemory
-from anygemm.problem.operand import Slot
-from anygemm.runtime.plan import Given, KernelKey, Launch, Launcher
+from anygemm.runtime.arguments import Bindings, Launcher, bind
+from anygemm.runtime.plan import KernelKey, Launch
 
 MODELS = amd.MODELS | nvidia.MODELS
 
@@ -40,18 +40,19 @@ class Simulator(Driver):
         self.name, self._gpu = f"simulated {which}", gpu
         self._memory = GlobalMemory()
 
-    def launcher(self, step: Launch) -> Launcher:
-        def launch(given: Given, stream: int) -> None:
-            kernel = _traced(step.key)
+    def launcher(self, launch: Launch) -> Launcher:
+        def start(given: Bindings, stream: int) -> None:
+            kernel = _traced(launch.key)
             if kernel.shared_bytes > self._gpu.smem_capacity:
                 raise ValueError(
                     f"{kernel.name} takes {kernel.shared_bytes} bytes of shared memory, "
                     f"and the chip has {self._gpu.smem_capacity}"
                 )
-            arguments = {name: _bound(step.arguments[name], given) for name in kernel.arguments}
-            simulate(kernel, step.blocks, arguments, self._memory, MODELS, step.cluster)
+            arguments = {name: _bound(launch.arguments[name], given) for name in kernel.arguments}
+            blocks = _bound(launch.blocks, given)
+            simulate(kernel, blocks, arguments, self._memory, MODELS, launch.cluster)
 
-        return launch
+        return start
 
     def allocate(self, size: int) -> int:
         return self._memory.allocate(size)
@@ -72,7 +73,9 @@ class Simulator(Driver):
         """There is only one stream."""
 
 
-def _bound(value: Any, given: Given) -> Any:
-    if isinstance(value, TensorMap):
-        return value, given[value.slot.value]
-    return given[value.value] if isinstance(value, Slot) else value
+def _bound(value: Any, given: Bindings) -> Any:
+    if not isinstance(value, TensorMap):
+        return bind([value])(given)[0]
+    extents, strides = bind(value.extents)(given), bind(value.strides)(given)
+    map = value._replace(offset=_bound(value.offset, given), extents=extents, strides=strides)
+    return map, given[value.base]

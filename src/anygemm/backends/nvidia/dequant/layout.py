@@ -25,11 +25,7 @@ TILE_K = 64
 """Columns in a tile."""
 
 # A code's bits from the lowest to the sign, for each pair that a word holds whole.
-_FP4 = {
-    1: ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (14, 10, 11, 13)),
-    2: ((3, 4, 5, 12), (0, 1, 2, 9), (11, 13, 14, 10), (6, 7, 8, 15)),
-}
-"""By revision."""
+_FP4 = ((3, 4, 5, 12), (0, 1, 2, 9), (11, 13, 14, 10), (6, 7, 8, 15))
 _FP8 = (tuple(range(8, 16)), tuple(range(8)))
 _E2M3 = ((4, 5, 6, 7, 8, 15), (9, 10, 11, 12, 13, 14))
 _E3M2 = ((5, 6, 7, 8, 9, 15), (0, 1, 2, 3, 4, 10))
@@ -41,6 +37,10 @@ class FragmentLayout(Layout):
     frags = 4
     frag_step = 2
     columns = tuple(8 * pair + half for pair in range(8) for half in range(2))
+
+    @property
+    def revision(self) -> int:
+        return 2 if self.format.element.bits == 4 else 1
 
     def bit(self, slot: int, bit: int) -> int:
         pair, half = divmod(slot, 2)
@@ -58,7 +58,7 @@ class FragmentLayout(Layout):
     def _place(self, pair: int, bit: int) -> tuple[int, int]:
         element = self.format.element
         fp6 = _E2M3 if element.mantissa_bits == 3 else _E3M2
-        whole = {4: _FP4[self.revision], 6: fp6, 8: _FP8}[element.bits]
+        whole = {4: _FP4, 6: fp6, 8: _FP8}[element.bits]
         word, which = divmod(pair, len(whole))
         if word < self.words:
             return word, whole[which][bit]

@@ -77,7 +77,7 @@ def few_rows(
             with shared_scope():  # only to leave no room for one more block
                 shared(u8, gpu.smem_capacity // (per_sm + 1) + 1)
         pdl.launch_dependents()
-        if shape.prefetch and kind.alpha is None:
+        if shape.prefetch and kind.output.alpha is None:
             _prefetch(Gemm(kind, FALLBACK).tile(block(), shape.rows, columns), shape)
         pdl.wait()
         gemm = Gemm(kind, dequants)

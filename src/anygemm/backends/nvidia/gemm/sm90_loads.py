@@ -13,6 +13,7 @@ from anygemm.backends.nvidia.ptx import tma
 from anygemm.backends.nvidia.ptx.tma import SWIZZLE_BYTES, TensorMap
 from anygemm.backends.nvidia.ptx.wgmma import SmemDescriptor
 from anygemm.lang import COLUMNS, Index, Pointer, Value, argument, ceil_div, i32, round_up
+from anygemm.problem.dynamic import is_multiple
 from anygemm.problem.layout import PANEL
 from anygemm.problem.operand import Arguments, Dense, DenseKind, Operand, Packed, PackedKind
 
@@ -24,7 +25,9 @@ def has_aligned_lines(x: Dense) -> bool:
     axis = x.kind.axis
     steps = (*x.strides[:-2], x.strides[-1 - axis])
     repeats_a_line = steps[-1] == 0 and x.shape[-1 - axis] > 1
-    fits = all(0 <= step < 1 << 40 and step % VECTOR_BYTES == 0 for step in (x.offset, *steps))
+    fits = all(
+        0 <= step < 1 << 40 and is_multiple(step, VECTOR_BYTES) for step in (x.offset, *steps)
+    )
     return x.aligned and x.kind.contiguous and fits and not repeats_a_line
 
 
@@ -126,9 +129,11 @@ class PackedStage:
     def maps(self, x: Operand) -> Arguments:
         assert isinstance(x, Packed)
         geometry, (rows, columns) = x.geometry, x.stored.shape[-2:]
-        starts = (0, geometry.panel), (geometry.scales_at, geometry.scale_panel)
+
         found: Arguments = {}
-        for (name, size), (offset, panel) in zip(self.parts.items(), starts, strict=False):
+        for (name, size), (_, offset, panel) in zip(
+            self.parts.items(), geometry.regions, strict=False
+        ):
             extents = size // 8, ceil_div(columns, TILE_K), ceil_div(rows, PANEL)
             box = size // 8, *self.box[::-1]
             found |= _map(
@@ -199,6 +204,6 @@ def _map(
     extents += x.without_repeats.batch[::-1]
     strides = tuple(stride or VECTOR_BYTES for stride in strides + steps[::-1])
     map = TensorMap(
-        x.slot, offset, element_bytes, extents, strides, box + (1,) * len(steps), swizzled
+        x.base, offset, element_bytes, extents, strides, box + (1,) * len(steps), swizzled
     )
     return {name: map} | {f"{name}_steps{i}": int(step != 0) for i, step in enumerate(steps)}

@@ -11,7 +11,6 @@ from anygemm.backends.nvidia.ptx.sm80 import PTX_TYPES, ptx
 from anygemm.lang.memory import Pointer, argument, shared
 from anygemm.lang.types import global_address, i32, shared_address, u32, u64
 from anygemm.lang.values import Index, Value
-from anygemm.problem.operand import Slot
 
 __instructions__ = True
 
@@ -86,7 +85,7 @@ def ld_shared_cluster(place: Pointer, rank: Index) -> Value:
 class TensorMap(NamedTuple):
     """An array and the box that one copy moves, innermost axis first. Outside it reads zeros."""
 
-    slot: Slot
+    base: str
     offset: int
     element_bytes: int
     extents: tuple[int, ...]

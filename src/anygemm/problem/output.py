@@ -1,0 +1,47 @@
+"""D, and how the accumulator becomes it: `d = epilogue(alpha * accumulator + beta * c)`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from anygemm.formats.dtypes import DType
+from anygemm.problem.epilogue import Expression
+from anygemm.problem.operand import Arguments, Dense, DenseKind, Given
+
+
+class OutputKind(NamedTuple):
+    """What a kernel's epilogue is compiled for. The fields are those of `Output`."""
+
+    d: DenseKind
+    c: DenseKind | None
+    alpha: DType | None
+    beta: DType | None
+    epilogue: Expression | None
+    is_atomic: bool
+
+
+@dataclass(frozen=True)
+class Output:
+    d: Dense
+    c: Dense | None = None
+    alpha: DType | None = None
+    """The type of an alpha that is on the device. One that the host holds is an argument."""
+    beta: DType | None = None
+    epilogue: Expression | None = None
+    is_atomic: bool = False
+    """The results are added to D, rather than stored."""
+
+    @property
+    def kind(self) -> OutputKind:
+        c = self.c.kind if self.c else None
+        return OutputKind(self.d.kind, c, self.alpha, self.beta, self.epilogue, self.is_atomic)
+
+    def map(self, change: Callable[[Dense], Dense]) -> Output:
+        """Applies one change of shape to each of its matrices."""
+        return replace(self, d=change(self.d), c=self.c and change(self.c))
+
+    def arguments(self) -> Arguments:
+        scalars = {name: Given(name) for name in ("alpha", "alpha_imag", "beta", "beta_imag")}
+        return self.d.arguments("d") | (self.c.arguments("c") if self.c else {}) | scalars

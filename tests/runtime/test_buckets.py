@@ -1,0 +1,122 @@
+"""One plan serves every M of a bucket, and kernels that nobody uses are let go."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+from guard_pages import fenced
+
+import anygemm as ag
+from anygemm.backends.cpu import backend
+from anygemm.dispatch import open_device
+from anygemm.problem.dynamic import Dynamic, bucket_bound, is_multiple
+from anygemm.runtime import compile
+from anygemm.runtime.arguments import bind
+
+RANDOM = np.random.default_rng(0)
+
+
+def integers(*shape, dtype="bfloat16"):
+    return RANDOM.integers(-2, 3, shape).astype(dtype)
+
+
+def test_arithmetic_follows_m():
+    def formulas(m):
+        return [(m + 127) // 128 * 5, -(-m // 16), 900 - m << 1, m * m // (1 + m // 7)]
+
+    late = bind(formulas(Dynamic(320)))
+    assert all(list(late({"m": m})) == formulas(m) for m in range(257, 321))
+    assert is_multiple(Dynamic(320) * 48 + 32, 16) and not is_multiple(Dynamic(320) * 8, 16)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+def test_bounds(device):
+    bounds = {m: bucket_bound(m, device) for m in range(2, 9000)}
+    assert all(m <= bound == bucket_bound(bound, device) <= 2 * m for m, bound in bounds.items())
+    assert bounds[511] < 512 and len(set(bounds.values())) < 100
+
+
+def check_bucket(device, rows, a, b, n=72, k=272):
+    weights = (
+        ag.quantize(integers(n, k), b).to(device).T if b in ag.FORMATS else integers(k, n, dtype=b)
+    )
+    values = weights.dequantize("float64") if b in ag.FORMATS else weights.astype(float)
+    for m in rows:
+        x, c = integers(m, k, dtype=a if a not in ag.FORMATS else "bfloat16"), integers(m, n)
+        x = ag.quantize(x, a).to(device) if a in ag.FORMATS else x
+        exact = (x.dequantize("float64") if a in ag.FORMATS else x.astype(float)) @ values + c
+        for plan in ag.solutions(x, weights, c, out_dtype="float32", device=device)[:3]:
+            out = np.full((m, n), np.nan, np.float32)
+            given, out = (fenced(x, True), fenced(out, True)) if device == "cpu" else (x, out)
+            ag.gemm(given, weights, c, out=out, device=device, solution=plan)
+            np.testing.assert_allclose(out, exact, atol=1e-3, err_msg=str(plan))
+            assert f"M={m} " in str(plan)
+
+
+PAIRS = [("bfloat16", "mxfp4"), ("float32", "float32"), ("mxfp6", "mxfp4"), ("fp8_row", "nvfp4")]
+
+
+@pytest.mark.parametrize(("a", "b"), PAIRS)
+def test_both_ends_of_a_bucket_on_the_cpu(a, b):
+    check_bucket("cpu", (9, 10, 65, 80, 257, 319), a, b)
+
+
+@pytest.mark.parametrize(("a", "b"), PAIRS)
+def test_both_ends_of_a_bucket_on_hopper(hopper, a, b):
+    check_bucket(hopper, (129,) if hopper.startswith("sim") else (9, 17, 129, 160, 897, 1023), a, b)
+
+
+def test_a_new_m_is_not_planned(monkeypatch):
+    w, bias = ag.quantize(integers(40, 64), "mxfp6").T, integers(1, 40)
+    ag.gemm(integers(320, 64), w, bias), ag.gemm(ag.quantize(integers(320, 64), "mxfp8"), w)
+    values = w.dequantize("float64")
+    monkeypatch.delattr(backend.CpuBackend, "launcher")
+    for x in (integers(257, 64), integers(3, 101, 64)):
+        exact = x.astype(float) @ values
+        np.testing.assert_array_equal(ag.gemm(x, w, bias), (exact + bias).astype(x.dtype))
+    x = integers(290, 64)
+    np.testing.assert_array_equal(
+        ag.gemm(ag.quantize(x, "mxfp8"), w), x.astype(float) @ values
+    )
+
+
+def test_errors_name_the_calls_own_shape():
+    with pytest.raises(ValueError, match=r"a is \(257, 5\)"):
+        ag.gemm(integers(257, 5), integers(6, 4))
+
+
+def test_old_kernels_are_freed(monkeypatch):
+    loaded = weakref.WeakSet()
+
+    def load(kernel):
+        loaded.add(function := backend._load(kernel))
+        return function
+
+    monkeypatch.setattr(compile, "MAX_KERNELS", 2)
+    monkeypatch.setattr(backend, "_kernels", compile.KernelCache(load))
+    x = np.ones((3, 4), np.float32)
+    for constant in (*range(5), 0):
+        assert (ag.gemm(x, x.T, epilogue=lambda v, c=constant: v + c + 0.5) == 4.5 + constant).all()
+    gc.collect()
+    assert len(loaded) == 2
+
+
+@pytest.mark.gpu
+def test_a_graph_outlives_the_cache(monkeypatch, no_old_graphs):
+    torch = pytest.importorskip("torch")
+    driver = open_device("cuda:0")[1]
+    monkeypatch.setattr(compile, "MAX_KERNELS", 1)
+    monkeypatch.setattr(driver, "_kernels", compile.KernelCache(driver._load))
+    x, graph = torch.ones(2048, 2048, device="cuda"), torch.cuda.CUDAGraph()
+
+    def shifted(constant):
+        return ag.gemm(x, x, epilogue=lambda v: v + constant)
+
+    shifted(0.25)
+    with torch.cuda.graph(graph):  # Its kernel takes the place of the last, which is unloaded.
+        captured = shifted(1.25)
+    others = [shifted(2.25), shifted(3.25)]
+    gc.collect()
+    graph.replay()
+    assert [(y - 2048).unique().item() for y in (captured, *others)] == [1.25, 2.25, 3.25]
