@@ -22,7 +22,7 @@ def plans(
     layouts: str = "rc",
     out_dtype: str | None = None,
 ) -> list[Plan]:
-    """Gives the plans, best first. `size` is M, N and K; `layouts` has A's and B's, by `r`ows or `c`olumns."""
+    """Gives plans, best first. `size` is M, N and K; `layouts` has `r`ows or `c`olumns, twice."""
     if len(layouts) != 2 or set(layouts) - set("rc"):
         raise ValueError(f"layouts must be rr, rc, cr or cc, not {layouts!r}")
     context, (m, n, k) = context_for(f"sim:{target}", NUMPY), size

@@ -76,9 +76,7 @@ def test_a_new_m_is_not_planned(monkeypatch):
         exact = x.astype(float) @ values
         np.testing.assert_array_equal(ag.gemm(x, w, bias), (exact + bias).astype(x.dtype))
     x = integers(290, 64)
-    np.testing.assert_array_equal(
-        ag.gemm(ag.quantize(x, "mxfp8"), w), x.astype(float) @ values
-    )
+    np.testing.assert_array_equal(ag.gemm(ag.quantize(x, "mxfp8"), w), x.astype(float) @ values)
 
 
 def test_errors_name_the_calls_own_shape():

@@ -1,4 +1,4 @@
-"""Split-K for any back end: pieces of K are summed apart, then added in a fixed order."""
+"""Split-K for any back end: slices of K are summed apart, then added in a fixed order."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from anygemm.problem.operand import Dense, DenseKind
 from anygemm.problem.output import Output
 from anygemm.runtime.plan import Plan
 
-PIECE_MULTIPLE = 128
-"""Of K. Every schedule's step divides it."""
+SLICE_MULTIPLE = 128
+"""A slice's K is a multiple of this, which every kernel's block_k divides."""
 MAX_WORKSPACE = 64 << 20
 OFFERED_SPLITS = (2, 5, 8)
 _VECTOR = 4
@@ -27,12 +27,12 @@ def can_split(problem: Problem, splits: int, taken: int = 0) -> bool:
     """`taken` bytes of the workspace have another use."""
     size = splits * math.prod(problem.batch) * (problem.m + _VECTOR) * (problem.n + _VECTOR)
     fits = taken + size * problem.acc_dtype.itemsize <= MAX_WORKSPACE
-    return fits and problem.k > PIECE_MULTIPLE and not problem.sizes
+    return fits and problem.k > SLICE_MULTIPLE and not problem.sizes
 
 
-def pieces_of(problem: Problem, splits: int, offset: int = 0) -> Problem:
-    """The problem whose result is each piece's plain sums, in the workspace."""
-    length = round_up(ceil_div(problem.k, splits), PIECE_MULTIPLE)
+def slices_of(problem: Problem, splits: int, offset: int = 0) -> Problem:
+    """Gives the problem whose result is each slice's raw accumulator, in the workspace."""
+    length = round_up(ceil_div(problem.k, splits), SLICE_MULTIPLE)
     batch = (ceil_div(problem.k, length), *problem.batch)
     by_rows = problem.is_complex or problem.d.kind.axis == COLUMNS
     acc = Dense.in_workspace((*batch, problem.m, problem.n), problem.acc_dtype, offset, by_rows)
@@ -49,15 +49,15 @@ def split_k(
     solve: Callable[[Problem], Plan],
     taken: int = 0,
 ) -> Plan:
-    pieces = pieces_of(problem, splits, taken)
-    inner, acc = solve(pieces), pieces.d
+    slices = slices_of(problem, splits, taken)
+    inner, acc = solve(slices), slices.d
     shape = _vector_shape(problem.kind)
     arguments = problem.arguments() | tile_arguments(problem, *shape)
-    # Here the pieces are the last batch axis.
-    arguments |= acc.with_batch(problem.batch, acc.strides[1:-2]).arguments("sums")
+    # Here the slices are the last batch axis.
+    arguments |= acc.with_batch(problem.batch, acc.strides[1:-2]).arguments("partials")
     arguments |= {
-        f"sums_batch_stride{len(problem.batch)}": acc.strides[0],
-        "pieces": acc.shape[0],
+        f"partials_batch_stride{len(problem.batch)}": acc.strides[0],
+        "slices": acc.shape[0],
     }
     add = backend.each(
         count_tiles(problem, *shape), add_pieces, (problem.kind, acc.kind), arguments
@@ -70,13 +70,13 @@ def split_k(
     )
 
 
-def add_pieces(index: Value, kind: ProblemKind, partials_kind: DenseKind) -> None:
+def add_pieces(work: Value, kind: ProblemKind, partials_kind: DenseKind) -> None:
     gemm = Gemm(kind, FALLBACK)
-    tile = gemm.tile(index.to(i32), *_vector_shape(kind))
+    tile = gemm.tile(work.to(i32), *_vector_shape(kind))
     epilogue, type = tile.epilogue(), PART_TYPES[kind.acc_dtype]
     total = Variable(0, (type if type.is_float else type.unsigned).x(_VECTOR))
-    with loop(0, argument("pieces", i32)) as piece:
-        acc = DenseMatrix.declare("sums", partials_kind, epilogue.shape, [*tile.batch, piece])
+    with loop(0, argument("slices", i32)) as index:
+        acc = DenseMatrix.declare("partials", partials_kind, epilogue.shape, [*tile.batch, index])
         total.value += acc.load(tile.row, tile.column, _VECTOR, epilogue.axis).view(total.type)
     epilogue.store(tile.row, tile.column, total.value.view(type), epilogue.axis)
 

@@ -19,7 +19,7 @@ Extents = tuple[Value, Value]
 
 
 def batch_digits(index: Value, rank: int) -> list[Value]:
-    """A position along each batch axis; the last varies fastest."""
+    """Splits an index into a position along each batch axis. The last varies fastest."""
     digits: list[Value] = []
     for axis in range(rank - 1, 0, -1):
         extent = argument(f"batch{axis}", i32)
@@ -67,12 +67,12 @@ class DenseMatrix:
     def rebased(
         self, rebase: Callable[[Pointer], Pointer], row: Index, column: Index
     ) -> DenseMatrix:
-        """For accesses near that element, through another kind of pointer."""
+        """Gives a matrix that reaches the elements near this one through another kind of pointer."""
         offset = row * self.strides[0] + column * self.strides[1]
         return replace(self, start=rebase(self.at(row, column)).advance(-offset))
 
     def read(self, row: Index, column: Index, count: int, axis: int) -> Value:
-        """The caller knows that all of it is inside."""
+        """Loads a vector that the caller knows to be inside the matrix."""
         first = self.at(row, column)
         if self._is_contiguous(axis):
             return first.load(count * self.parts, align=self._alignment(count))
@@ -88,7 +88,7 @@ class DenseMatrix:
             first.advance(i * self.strides[axis]).store(element, align=self._alignment(1))
 
     def load(self, row: Index, column: Index, count: int, axis: int) -> Value:
-        """Zero outside the matrix."""
+        """Loads a vector, with zeros for what is outside the matrix."""
         result = Variable(0, self.start.type.x(count * self.parts))
         inside = self._count_inside(row, column, axis)
         with when(inside >= count):
@@ -101,7 +101,7 @@ class DenseMatrix:
         return result.value
 
     def store(self, row: Index, column: Index, bits: Value, axis: int) -> None:
-        """What falls outside the matrix is dropped."""
+        """Stores a vector. What falls outside the matrix is dropped."""
         count = len(bits) // self.parts
         inside = self._count_inside(row, column, axis)
         with when(inside >= count):
@@ -114,7 +114,7 @@ class DenseMatrix:
                     rest.value = rest.value[[*range(self.parts, len(bits)), *range(self.parts)]]
 
     def add(self, row: Index, column: Index, values: Value, axis: int) -> None:
-        """Atomically. What falls outside the matrix is dropped."""
+        """Adds a vector atomically. What falls outside the matrix is dropped."""
         inside = self._count_inside(row, column, axis)
         for i, value in enumerate(values):
             with when(inside > i):

@@ -1,4 +1,4 @@
-"""The last step of every product: alpha, beta, C and the epilogue, then one rounding."""
+"""Every kernel's epilogue: alpha, beta, C and the user's function, then one rounding to D."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ Complex = tuple[Value, Value]
 
 
 def scalar(name: str, on_device: DType | None) -> Complex:
-    """alpha or beta, in float64."""
+    """Loads alpha or beta, as the real and imaginary parts of a float64."""
     if on_device is None:
         return argument(name, f64), argument(f"{name}_imag", f64)
     parts = 1 + (on_device in dtypes.COMPLEX)
@@ -44,7 +44,7 @@ def finishing_type(kind: ProblemKind) -> Type:
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
+class GroupRows:
     """The rows of one group. Those that no group has are zeros."""
 
     first: Value
@@ -52,7 +52,7 @@ class Rows:
 
 
 class Epilogue:
-    """`shift` and the tensor scales are what the operands' decoding left out."""
+    """Turns accumulators into D. It applies `shift` and the tensor scales along with alpha."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class Epilogue:
         batch: Sequence[Value],
         tensor_scales: Sequence[Value] = (),
         shift: Any = 0,
-        group: Rows | None = None,
+        group: GroupRows | None = None,
     ) -> None:
         self.kind, self.shape, self.group = kind, shape, group
         self.type = finishing_type(kind)
@@ -78,7 +78,7 @@ class Epilogue:
 
     @property
     def axis(self) -> int:
-        """The best one for `store`. Any product may be stored along its columns."""
+        """The best axis for `store`. Any product may be stored along its columns."""
         return COLUMNS if self.kind.is_complex or self.group else self.kind.output.d.axis
 
     def store(self, row: Index, column: Index, acc: Value, axis: int) -> None:
@@ -101,8 +101,8 @@ class Epilogue:
         return widen(self.c.load(row, column, count, axis), self.c.kind.dtype, self.type)
 
     def finished(self, acc: Value, addend: Value | None) -> Value:
-        """The bits of D."""
-        # Float64 sums may be outside float32's range until they are scaled.
+        """Gives the bits of D, from an accumulator and the same elements of C."""
+        # A float64 accumulator may be outside float32's range until it is scaled.
         type = f64 if acc.type.element == f64 else self.type
         *first, last = self.factors if type == self.type else [self._whole_factor]
         x = acc.to(type)

@@ -1,4 +1,4 @@
-"""A or B as a product sees it: rows of real numbers along K, whatever is in memory."""
+"""Operand loaders, which show A or B as rows of real numbers along K, whatever is in memory."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class DenseLoader:
         return self.matrix.kind.axis
 
     def fetch(self, row: Index, k: Index, count: int, axis: int, inside: bool = False) -> Value:
-        """Bits from memory. `values` is a step of its own, so that nothing waits for them."""
+        """Loads raw bits. `values` converts them later, so that nothing waits for the load."""
         return (self.matrix.read if inside else self.matrix.load)(row, k, count, axis)
 
     def values(self, bits: Value, row: Index, k: Index, axis: int, type: Type) -> Value:
@@ -72,7 +72,7 @@ class PackedLoader:
     shape: Extents
     transposed: bool
     dequant: Dequant | None
-    """None for any scales at all, in float64."""
+    """It is None in the float64 fallback, which takes any scales at all."""
     shift: Any
 
     @property
@@ -92,7 +92,7 @@ class PackedLoader:
         return (k, row) if self.transposed else (row, k)
 
     def values(self, words: Value, scales: Value) -> Value:
-        """Of a fragment."""
+        """Dequantizes a fragment."""
         matrix, format = self.matrix, self.matrix.format
         if self.dequant is None:
             return matrix.exact_values(words, scales, f64)
@@ -103,12 +103,12 @@ class PackedLoader:
         return convert_exact(values, self.dequant.type)
 
     def scale(self, row: Index, k: Index) -> Value:
-        """In float32. It must be ordinary."""
+        """Loads an element's scale, which must be in range, as a float32."""
         code = self.matrix.scale_of(*self.stored(row, k)).load()
         return decode_scale_in_range(code.to(u32), self.matrix.format.scale)
 
     def scale_in_panel(self, panel_row: Index, row: Value, k: Index) -> Value:
-        """As `scale`, where each row has its own. Only the panel's address has to be worked out."""
+        """Does as `scale` where each row has its own, working out only the panel's address."""
         matrix, format = self.matrix, self.matrix.format
         first = minimum(panel_row, matrix.shape[0] - 1) // PANEL * PANEL
         panel = matrix.scale_pointer(first, minimum(k, matrix.shape[1] - 1) // format.block_length)

@@ -48,14 +48,14 @@ class PackedMatrix:
         return self.start.advance(self._tile_offset(row, column)).cast(u32)
 
     def codes_from(self, row: Value, column: Index) -> tuple[Pointer, Value]:
-        """The rest of a panel from a tile on, and its bytes: none or fewer if it is outside."""
+        """Points to the rest of a panel from a tile on, and counts its bytes, if it is inside."""
         before = as_value(column // self.layout.tile_k).to(i64) * self.layout.tile_bytes
         return self.tile(row, column), where(
             row < self.shape[0], self._size("codes_panel") - before, 0
         )
 
     def word_pointers(self, row: Index, column: Index, frag: Index) -> list[Pointer]:
-        """To each chunk of a fragment. `column` is its tile's."""
+        """Points to each chunk of a fragment. `column` is its tile's."""
         tile, layout = self.tile(row, column), self.layout
         chunks = range(0, layout.words, layout.chunk_words)
         return [tile.advance(layout.word_offset(row % PANEL, frag, word)) for word in chunks]
@@ -75,7 +75,7 @@ class PackedMatrix:
             pointer.store(chunk)
 
     def store_row(self, row: Index, column: Index, frags: Sequence[Value]) -> None:
-        """The codes of all fragments of a tile's row. Where their words adjoin, they go together."""
+        """Stores the codes of all fragments of a tile's row. Words that adjoin go together."""
         if len(frags) == 1:
             self.store_codes(row, column, 0, frags[0])
             return
@@ -106,18 +106,18 @@ class PackedMatrix:
     def rebased(
         self, rebase: Callable[[Pointer], Pointer], row: Index, column: Index
     ) -> PackedMatrix:
-        """For loading codes near that tile, through another kind of pointer."""
+        """Gives a matrix that loads codes near that tile through another kind of pointer."""
         return replace(
             self, start=rebase(self.tile(row, column)).advance(-self._tile_offset(row, column))
         )
 
     def scale_of(self, row: Index, column: Index) -> Pointer:
-        """Past the edge, it is the edge's."""
+        """Points to an element's scale. An element past the edge has the edge's."""
         row, column = (minimum(at, n - 1) for at, n in zip((row, column), self.shape, strict=True))
         return self.scale_pointer(row // self.format.block_rows, column // self.format.block_length)
 
     def load_scales(self, row: Index, column: Index, frag: Index) -> Value:
-        """The code for each of a fragment's `scale_groups`."""
+        """Loads the scale for each of a fragment's `scale_groups`."""
         layout = self.layout
         first = column + frag * layout.frag_step
         pointers = (self.scale_of(row, first + layout.columns[g[0]]) for g in layout.scale_groups)
@@ -131,21 +131,21 @@ class PackedMatrix:
         return self.start.advance(self._size("tensor_scale_start")).cast(f32)
 
     def exact_values(self, words: Value, scales: Value, type: Type = f64) -> Value:
-        """Of a fragment, whatever its scales are; without the tensor scale."""
+        """Dequantizes a fragment, whatever its scales are, but leaves out the tensor scale."""
         factors = decode_scale(scales, self.format.scale).to(type)
         return decode(self.codes(words), self.format.element).to(type) * self.per_slot(factors)
 
-    # Strands
+    # Fragments
 
     def runs(self, column: Index, frag: Index, longest: int) -> list[tuple[Index, slice]]:
-        """The column and the slots of each run of neighbours in a fragment."""
+        """Gives the column and the slots of each run of neighbours in a fragment."""
         layout = self.layout
         length, first = min(layout.run, longest), column + frag * layout.frag_step
         starts = range(0, len(layout.columns), length)
         return [(first + layout.columns[slot], slice(slot, slot + length)) for slot in starts]
 
     def gather(self, load: Callable[[Index, int], Value], column: Index, frag: Index) -> Value:
-        """A fragment's slots, from a function that loads a run of a row."""
+        """Fills a fragment's slots from a function that loads a run of a row."""
         runs = self.runs(column, frag, len(self.layout.columns))
         return vector([load(at, slots.stop - slots.start) for at, slots in runs])
 

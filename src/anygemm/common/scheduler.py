@@ -1,4 +1,4 @@
-"""A problem inside a kernel, and the tile of it that a piece of work covers."""
+"""The tile scheduler: a problem as a kernel sees it, and which tile of D each index stands for."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from operator import add
 from typing import Any
 
 from anygemm.common.dense import batch_digits, matrix_start
-from anygemm.common.epilogue import Epilogue, Rows, is_zero, scalar
+from anygemm.common.epilogue import Epilogue, GroupRows, is_zero, scalar
 from anygemm.common.loaders import Loader, PackedLoader, declare_loader
 from anygemm.common.numbers import PART_TYPES
 from anygemm.common.packed import exponents
@@ -25,10 +25,10 @@ from anygemm.problem.operand import Arguments, DenseKind, Kind
 
 Dequants = tuple[Dequant | None, Dequant | None]
 FALLBACK: Dequants = (None, None)
-"""Takes any scales, and sums in float64."""
+"""The float64 fallback takes any scales, so it needs no `Dequant`."""
 
 GROUP_M = 8
-"""Tiles are dealt out down a band of this many, then across, so that neighbours share operands."""
+"""Tiles are rasterized down this many, then across, so that neighbours share operands in L2."""
 
 
 def count_tiles(problem: Problem, rows: int, columns: int) -> int:
@@ -36,7 +36,7 @@ def count_tiles(problem: Problem, rows: int, columns: int) -> int:
 
 
 def tile_arguments(problem: Problem, rows: int, columns: int, name: str = "tiles") -> Arguments:
-    """What `Product.tile` needs, for tiles of this shape."""
+    """Gives the arguments that `Gemm.tile` needs, for tiles of this shape."""
     count = count_tiles(problem, rows, columns)
     if count >= 1 << 31:
         raise ValueError(f"the result has too many tiles ({count}); split the batch")
@@ -69,14 +69,14 @@ class Tile:
     row: Value
     column: Value
     stop_row: Value
-    """Of the matrix, or of the group."""
+    """The end of the matrix, or of the group."""
     k_start: Value
     k_stop: Value
     batch: list[Value]
     a: Loader
     b: Loader
     _gemm: Gemm
-    _group: Rows | None
+    _group: GroupRows | None
 
     @property
     def is_grouped(self) -> bool:
@@ -91,7 +91,7 @@ class Tile:
 
 
 class Gemm:
-    """Make it only once the operands may be read: it looks at their headers."""
+    """A kernel's view of its problem. It reads the operands' headers, so it follows the PDL wait."""
 
     def __init__(self, kind: ProblemKind, dequants: Dequants, tiles: str = "tiles") -> None:
         self.kind, self.dequants, self._tiles = kind, dequants, tiles
@@ -109,7 +109,7 @@ class Gemm:
 
     @property
     def scales_in_range(self) -> Value | None:
-        """Whether the decodings are exact for these operands; None if they are dense."""
+        """The result of the range check, or None if both operands are dense."""
         return scales_in_range(self._scales) if self._scales else None
 
     def tile(self, index: Value, rows: Index, columns: Index) -> Tile:
@@ -118,9 +118,9 @@ class Gemm:
         batch = batch_digits(index // (down * across), kind.batch_rank)
         if kind.batch_rank:
             index %= down * across
-        band = index // (across * GROUP_M) * GROUP_M
-        within, height = index - band * across, minimum(down - band, GROUP_M)
-        tile_row, column = band + within % height, within // height * columns
+        first = index // (across * GROUP_M) * GROUP_M
+        within, height = index - first * across, minimum(down - first, GROUP_M)
+        tile_row, column = first + within % height, within // height * columns
 
         row, stop_row, group = tile_row * rows, self.m, None
         k_start, k_stop = constant(0, i32), self.k
@@ -132,10 +132,10 @@ class Gemm:
             k_start, k_stop = batch[0] * length, minimum(k_stop, (batch[0] + 1) * length)
         if kind.output.alpha is not None:
             k_stop = where(is_zero(scalar("alpha", kind.output.alpha), kind), k_start, k_stop)
-        a, b = (self._factor(i, batch) for i in range(2))
+        a, b = (self._loader(i, batch) for i in range(2))
         return Tile(row, column, stop_row, k_start, k_stop, batch, a, b, self, group)
 
-    def _factor(self, which: int, batch: list[Value]) -> Loader:
+    def _loader(self, which: int, batch: list[Value]) -> Loader:
         return declare_loader(
             "ab"[which],
             self.kind.b if which else self.kind.a,
@@ -146,7 +146,7 @@ class Gemm:
             shift=self.shifts[which],
         )
 
-    def _find_group(self, tile_row: Value, rows: Index) -> tuple[Value, Value, Value, Rows]:
+    def _find_group(self, tile_row: Value, rows: Index) -> tuple[Value, Value, Value, GroupRows]:
         """Each lane looks at a group of its own. Sizes that overrun A are cut short."""
         assert self.kind.sizes is not None
         sizes = matrix_start("sizes", []).cast(PART_TYPES[self.kind.sizes])
@@ -181,7 +181,7 @@ class Gemm:
             first.value, stop.value = start.value, self.m
             skip.value = tile_row - tiles_before.value
         row = first.value // alignment * alignment + skip.value * rows
-        return group.value, row, stop.value, Rows(first.value, are_spare)
+        return group.value, row, stop.value, GroupRows(first.value, are_spare)
 
 
 def _of_lane(x: Value, source: Index) -> Value:

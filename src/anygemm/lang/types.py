@@ -29,7 +29,7 @@ class Type(NamedTuple):
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """The number of bytes."""
         return self.bits * self.length // 8
 
     @property
@@ -63,8 +63,8 @@ class Type(NamedTuple):
     @property
     def dtype(self) -> np.dtype[Any]:
         """NumPy's type for one element."""
-        if self.kind == "bfloat":
-            return np.dtype("bfloat16")
+        if self.kind in ("bfloat", "e4m3"):
+            return np.dtype("bfloat16" if self.kind == "bfloat" else "float8_e4m3fn")
         if self.is_address:
             return np.dtype(np.int64)
         found: np.dtype[Any] = np.dtype(
@@ -78,5 +78,7 @@ i8, i16, i32, i64 = (Type("int", bits) for bits in (8, 16, 32, 64))
 u8, u16, u32, u64 = (Type("uint", bits) for bits in (8, 16, 32, 64))
 f16, f32, f64 = (Type("float", bits) for bits in (16, 32, 64))
 bf16 = Type("bfloat", 16)
+f8 = Type("e4m3", 8)
+"""It names what a matrix instruction multiplies. Registers hold such codes as integers."""
 global_address = Type("global", 64)
 shared_address = Type("shared", 32)

@@ -10,7 +10,7 @@ from anygemm import QuantizedTensor, api, kernels, quantize
 from anygemm.backends import amd
 from anygemm.backends.amd import scaled, weights
 from anygemm.backends.gpu import generic
-from anygemm.backends.nvidia import shapes
+from anygemm.backends.nvidia.gemm import sm90_wgmma
 from anygemm.backends.sim import driver
 from anygemm.backends.sim.machine import SimulationError
 from anygemm.conformance import Case, cases, check
@@ -199,7 +199,7 @@ def test_kernels_share_a_module_only_if_they_launch_alike():
 @pytest.mark.parametrize("rows", [160, 192, 256])
 @pytest.mark.parametrize(("d", "layouts"), [("bfloat16", "rcbr"), ("float32", "rcrr")])
 def test_tall_tiles_that_only_large_products_choose(plant, hopper, rows, d, layouts):
-    plant(shapes, "_TILES", ((rows, 1, 2),))
+    plant(sm90_wgmma, "_TILES", ((rows, 128, 2),))
     case = Case("bfloat16", "mxfp4", ((340, 136, 520),), d, d, layouts)
     trial = Trial(case, case.sizes[0], True, (), hopper, np.random.default_rng(0))
     plans = [plan for plan in trial.solutions() if plan.name.startswith(f"many_rows {rows}x")]

@@ -46,9 +46,9 @@ def atomic_plans(backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
         and backend.can_rebase(problem)
     )
     is_float = problem.acc_dtype == dtypes.float32 and "buffer add" in backend.gpu.target.features
-    if not (adds and is_float and problem.k > split_k.PIECE_MULTIPLE and problem.sizes is None):
+    if not (adds and is_float and problem.k > split_k.SLICE_MULTIPLE and problem.sizes is None):
         return
-    pieces = split_k.pieces_of(problem, ATOMIC_SPLITS)
+    pieces = split_k.slices_of(problem, ATOMIC_SPLITS)
     pieces = replace(
         pieces, output=replace(pieces.output, d=problem.d.broadcast(pieces.d.shape), is_atomic=True)
     )

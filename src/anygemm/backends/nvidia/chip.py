@@ -1,4 +1,4 @@
-"""An NVIDIA GPU, by its compute capability."""
+"""An NVIDIA GPU's sizes and capabilities, such as "tma" and "wgmma"."""
 
 from __future__ import annotations
 
@@ -18,6 +18,9 @@ from anygemm.lang.types import Type, bf16, f16, f64, i8
 from anygemm.lang.values import Index, Value, where
 from anygemm.problem.layout import Layout
 
+RESERVED_SMEM = 1024
+"""The bytes of shared memory that each block costs beyond its own."""
+
 
 @dataclass(frozen=True)
 class Nvidia(Gpu):
@@ -30,13 +33,13 @@ class Nvidia(Gpu):
             raise ValueError(
                 f"this GPU is sm_{capability}, and anygemm needs Ampere (sm_80) or newer"
             )
-        levels = ["sm_80", "sm_90", "sm_90a"][: 1 + (capability >= 90) + (capability == 90)]
-        features = frozenset({"f16", "bf16", *levels})
-        return cls(
-            Target("nvptx64-nvidia-cuda", levels[-1], "+ptx80", features, 32),
-            sm_count,
-            smem_capacity,
-        )
+        since = {"sm_80": 80, "sm_90": 90, "pdl": 90, "tma": 90}
+        features = {"f16", "bf16", *(name for name, first in since.items() if capability >= first)}
+        name = "sm_90" if capability >= 90 else "sm_80"
+        if capability == 90:
+            name, features = "sm_90a", features | {"wgmma", "wide f64 mma"}
+        target = Target("nvptx64-nvidia-cuda", name, "+ptx80", frozenset(features), 32)
+        return cls(target, sm_count, smem_capacity)
 
     def layout(self, format: Format) -> Layout:
         return FragmentLayout(format)
@@ -44,7 +47,7 @@ class Nvidia(Gpu):
     def matrix_instruction(self, type: Type) -> MatrixInstruction | None:
         if type not in (bf16, f16, i8, f64):
             return None
-        return sm80.mma(type, type == f64 and "sm_90a" in self.target.features)
+        return sm80.mma(type, type == f64 and "wide f64 mma" in self.target.features)
 
     def begin(self) -> None:
         pdl.launch_dependents()

@@ -13,7 +13,7 @@ from anygemm.backends.sim.machine import Model, Waiting, Wave, accumulate, matri
 from anygemm.backends.sim.memory import IN_FLIGHT, Array, Fault, Places
 from anygemm.backends.sim.values import as_bytes, joined
 from anygemm.formats import e4m3
-from anygemm.lang import bf16, u8
+from anygemm.lang import bf16
 from anygemm.lang.trace import Op
 
 _MAX_BARRIERS = 128
@@ -105,7 +105,7 @@ def _shared_operand(wave: Wave, descriptor: Array, rows: Array, dtype: Any, turn
 def _wgmma(wave: Wave, op: Op, acc: Array, a: Array, b: Array) -> Array:
     type, adds, *turned = op.detail.settings
     running, columns = wave.whole_blocks(), 2 * acc.shape[2]
-    dtype = np.dtype("float8_e4m3fn") if type == u8 else type.dtype
+    dtype = type.dtype
     right = _shared_operand(wave, b, np.arange(columns), dtype, turned[-1])
     if len(turned) == 2:
         left = _shared_operand(wave, a, wave.number % 4 * 16 + np.arange(16), dtype, turned[0])

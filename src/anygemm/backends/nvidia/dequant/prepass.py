@@ -1,6 +1,6 @@
-"""Quantized activations are decoded into the workspace, where fast kernels can read them.
+"""A pre-pass dequantizes activations into the workspace, where fast kernels can read them.
 
-A warp takes a tile at a time. The values are exact only if the scales are ordinary.
+A warp takes a tile at a time. The values are exact only if the scales are in range.
 """
 
 from __future__ import annotations
@@ -39,34 +39,34 @@ BLOCKS_PER_SM = 4
 _BY_ROWS = DenseKind(dtypes.bfloat16, COLUMNS, contiguous=True, aligned=True)
 
 
-def step(gpu: Gpu, x: Packed, y: Operand, how: Dequant) -> Launch:
+def launch(gpu: Gpu, x: Packed, y: Operand, dequant: Dequant) -> Launch:
     """`y` has the layout `E4M3`, or is bfloat16 with rows that are padded to 16 bytes."""
     (source, target), (rows, columns) = merged_batches([x, y]), x.shape[-2:]
     tiles = math.prod(x.batch) * ceil_div(rows, PANEL) * ceil_div(columns, TILE_K)
     blocks = min(ceil_div(tiles, WARPS), BLOCKS_PER_SM * gpu.sm_count)
     arguments = conversions.arguments_of(source, target, (rows, columns))
     arguments |= {"tiles": tiles, "stride": blocks * WARPS}
-    schedule = stage_e4m3 if isinstance(y, Packed) else stage_bfloat16
-    return Launch(KernelKey(schedule, (gpu, x.kind, how, len(source.batch))), blocks, arguments)
+    body = stage_e4m3 if isinstance(y, Packed) else stage_bfloat16
+    return Launch(KernelKey(body, (gpu, x.kind, dequant, len(source.batch))), blocks, arguments)
 
 
-def stage_e4m3(gpu: Gpu, kind: PackedKind, how: Dequant, batch_rank: int) -> Kernel:
+def stage_e4m3(gpu: Gpu, kind: PackedKind, dequant: Dequant, batch_rank: int) -> Kernel:
     with Kernel("stage_e4m3", gpu.target, 32 * WARPS, BLOCKS_PER_SM) as kernel:
         gpu.begin()
-        with _each_tile(kind, how, batch_rank) as (tile, batch, row, column):
+        with _each_tile(kind, dequant, batch_rank) as (tile, batch, row, column):
             target = PackedMatrix.declare("y", E4M3, shape(), batch).tile(row, column)
             for i, word in enumerate(tile.e4m3_words()):
                 target[32 * i + lane()] = word
     return kernel
 
 
-def stage_bfloat16(gpu: Gpu, kind: PackedKind, how: Dequant, batch_rank: int) -> Kernel:
+def stage_bfloat16(gpu: Gpu, kind: PackedKind, dequant: Dequant, batch_rank: int) -> Kernel:
     """A tile passes through shared memory, so that whole lines are written at once."""
     with Kernel("stage_bfloat16", gpu.target, 32 * WARPS, BLOCKS_PER_SM) as kernel:
         gpu.begin()
         rows, columns = shape()
         held = SmemTile.allocate(bf16, (PANEL, TILE_K), COLUMNS, WARPS).copy(wave())
-        with _each_tile(kind, how, batch_rank) as (tile, batch, row, column):
+        with _each_tile(kind, dequant, batch_rank) as (tile, batch, row, column):
             for i in range(TILE_K // MMA_K):
                 held.store(sm80.mma(bf16).a, 0, i * MMA_K, tile.fragment(i))
             sm80.syncwarp()
@@ -81,13 +81,13 @@ def stage_bfloat16(gpu: Gpu, kind: PackedKind, how: Dequant, batch_rank: int) ->
 
 @contextmanager
 def _each_tile(
-    kind: PackedKind, how: Dequant, batch_rank: int
+    kind: PackedKind, dequant: Dequant, batch_rank: int
 ) -> Iterator[tuple[WeightTile, list[Value], Value, Value]]:
     """A loop over this warp's tiles of "x", each with its place in the batch, row and column."""
-    (rows, columns), shift = shape(), how.shift(exponents("x"))
+    (rows, columns), shift = shape(), dequant.shift(exponents("x"))
     with loop(block() * WARPS + wave(), argument("tiles", i32), argument("stride", i32)) as index:
         tile, panel, matrix = digits(index, ceil_div(columns, TILE_K), ceil_div(rows, PANEL))
         batch, row, column = batch_digits(matrix, batch_rank), panel * PANEL, tile * TILE_K
-        source = declare_loader("x", kind, (rows, columns), batch, dequant=how, shift=shift)
+        source = declare_loader("x", kind, (rows, columns), batch, dequant=dequant, shift=shift)
         assert isinstance(source, PackedLoader)
         yield WeightTile.from_global(source, row, column), batch, row, column

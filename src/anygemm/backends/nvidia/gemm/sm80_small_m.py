@@ -1,20 +1,30 @@
-"""Few rows times quantized weights, on `mma.sync`.
+"""The small-M kernel for quantized weights, on `mma.sync`. Its plan is named `few_rows`.
 
-The weights are the instruction's A operand, so 8 rows of activations fill it. A block owns a
-few panels of weights and its warps split K. Each warp runs its own pipeline of copies into
-shared memory, so they meet only once, to add up their sums.
+It is bound by memory. The weights are the instruction's A, so 8 rows of activations, "x", fill its
+B. A block owns a few 16-row panels of weights, and its warps split K.
+
+    Load      Each warp has its own ring of stages, which it fills by `cp.async`. A stage has 64 of
+              K: one packed tile of each panel, its scales, and the activations.
+    Multiply  The warp dequantizes each tile in registers and feeds it to four MMAs.
+    Wait      `cp.async.wait_group` waits for the oldest stage. Warps never wait for one another
+              in the main loop. Weights are prefetched to L2 even before the PDL wait.
+    Store     The warps add up their accumulators through shared memory, in a fixed order.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from itertools import product
 from typing import NamedTuple
 
 from anygemm.backends.gpu import promotion
+from anygemm.backends.gpu.backend import GpuBackend
 from anygemm.backends.gpu.chip import Gpu
 from anygemm.backends.gpu.epilogue import sum_over_waves
-from anygemm.backends.gpu.generic import range_checked
+from anygemm.backends.gpu.generic import gemm_launch, range_checked
 from anygemm.backends.gpu.smem import SmemTile
+from anygemm.backends.nvidia.chip import RESERVED_SMEM
 from anygemm.backends.nvidia.dequant.fragments import (
     MMA_K,
     WeightTile,
@@ -22,41 +32,49 @@ from anygemm.backends.nvidia.dequant.fragments import (
     streamed_scale_bytes,
 )
 from anygemm.backends.nvidia.dequant.layout import TILE_K
+from anygemm.backends.nvidia.gemm.inputs import Inputs, likely_rows
 from anygemm.backends.nvidia.ptx import pdl, sm80
 from anygemm.common.dense import DenseMatrix
 from anygemm.common.loaders import PackedLoader
 from anygemm.common.packed import header
-from anygemm.common.scheduler import FALLBACK, Dequants, Gemm, Tile
+from anygemm.common.scaling import Accumulator, constant_run
+from anygemm.common.scheduler import FALLBACK, Dequants, Gemm, Tile, count_tiles
 from anygemm.lang.control import Variable, loop, when
 from anygemm.lang.layouts import COLUMNS
 from anygemm.lang.memory import Pointer, shared, shared_scope
 from anygemm.lang.threads import block, lane, thread, wave
 from anygemm.lang.trace import Kernel
-from anygemm.lang.types import Type, f32, u8
-from anygemm.lang.values import Index, Value, ceil_div, clamp, fma, minimum, where
-from anygemm.problem.gemm import ProblemKind
+from anygemm.lang.types import Type, bf16, f32, u8
+from anygemm.lang.values import Index, Value, ceil_div, clamp, minimum, where
+from anygemm.problem.gemm import Problem, ProblemKind
 from anygemm.problem.layout import HEADER_BYTES, PANEL, Layout
-from anygemm.problem.operand import DenseKind
+from anygemm.problem.operand import DenseKind, Packed
+from anygemm.runtime.plan import KernelKey, Plan
+
+MAX_BLOCK_M = 16
+_PREFETCHED_BYTES = 16 << 20
 
 
-class Shape(NamedTuple):
-    rows: int
-    """Of activations."""
-    panels: int
+class Config(NamedTuple):
+    block_m: int
+    block_n: int
     warps: int
     stages: int
-    """Each holds one tile of every panel."""
     prefetch: int = 0
-    """Tiles of each panel that go to L2 while the kernel before this one drains."""
-    per_sm: int = 0
-    """If not 0, the most blocks on an SM. Blocks that start early would else pile up on a few."""
+    """The tiles of each panel that go to L2 while the kernel before this one drains."""
+    blocks_per_sm: int = 0
+    """A limit, or 0 for none. Blocks that PDL starts early would else pile up on a few SMs."""
+
+    @property
+    def panels(self) -> int:
+        return self.block_n // PANEL
 
     def stage_bytes(self, layout: Layout) -> tuple[int, int, int]:
-        """Codes, scales and activations."""
+        """Gives the bytes of a stage's codes, scales and activations."""
         codes, scales = self.panels * layout.tile_bytes, self.panels * streamed_scale_bytes(layout)
-        return codes, scales, self.rows * (TILE_K * 2 + 16)
+        return codes, scales, self.block_m * (TILE_K * 2 + 16)
 
-    def shared_bytes(self, layout: Layout) -> int:
+    def smem_bytes(self, layout: Layout) -> int:
         return self.warps * self.stages * sum(self.stage_bytes(layout))
 
 
@@ -66,72 +84,74 @@ class _Stage(NamedTuple):
     activations: SmemTile
 
 
-def few_rows(
-    gpu: Gpu, kind: ProblemKind, x_kind: DenseKind, dequants: Dequants, shape: Shape
+def kernel(
+    gpu: Gpu, kind: ProblemKind, x_kind: DenseKind, dequants: Dequants, config: Config
 ) -> Kernel:
     assert dequants[1] is not None
-    type, columns = dequants[1].type, shape.panels * PANEL
-    per_sm = shape.per_sm or 16 // shape.warps
-    with Kernel("few_rows", gpu.target, 32 * shape.warps, per_sm) as kernel:
-        if shape.per_sm:
-            with shared_scope():  # only to leave no room for one more block
+    type = dequants[1].type
+    per_sm = config.blocks_per_sm or 16 // config.warps
+    with Kernel("few_rows", gpu.target, 32 * config.warps, per_sm) as traced:
+        if config.blocks_per_sm:
+            with shared_scope():  # This is unused, but leaves no room for one more block.
                 shared(u8, gpu.smem_capacity // (per_sm + 1) + 1)
         pdl.launch_dependents()
-        if shape.prefetch and kind.output.alpha is None:
-            _prefetch(Gemm(kind, FALLBACK).tile(block(), shape.rows, columns), shape)
+        if config.prefetch and kind.output.alpha is None:
+            _prefetch(Gemm(kind, FALLBACK).tile(block(), config.block_m, config.block_n), config)
         pdl.wait()
         gemm = Gemm(kind, dequants)
         with range_checked(gpu, gemm):
-            tile = gemm.tile(block(), shape.rows, columns)
+            tile = gemm.tile(block(), config.block_m, config.block_n)
             x = DenseMatrix.declare("x", x_kind, (tile.stop_row, gemm.k), tile.batch)
             with when(tile.row < tile.stop_row):
                 with shared_scope():
-                    acc = _stream(tile, x, type, shape, promotion.interval(kind, dequants))
+                    acc = _mainloop(tile, x, type, config, promotion.interval(kind, dequants))
                 epilogue = tile.epilogue(deferred_shift(dequants[1]))
                 by_rows = [[total.value for total in line] for line in zip(*acc, strict=True)]
                 sum_over_waves(
                     epilogue, sm80.ACC_LAYOUT.transposed(), by_rows, (tile.row, tile.column)
                 )
-    return kernel
+    return traced
 
 
-def _stream(
-    tile: Tile, x: DenseMatrix, type: Type, shape: Shape, interval: int | None
-) -> list[list[Variable]]:
+def _mainloop(
+    tile: Tile, x: DenseMatrix, type: Type, config: Config, interval: int | None
+) -> list[list[Accumulator]]:
     weights = tile.b
     assert isinstance(weights, PackedLoader)
-    sizes = shape.stage_bytes(weights.matrix.layout)
-    memory = shared(u8, shape.warps * shape.stages * sum(sizes))
-    mine = memory.advance(wave() * (shape.stages * sum(sizes)))
+    sizes = config.stage_bytes(weights.matrix.layout)
+    smem = shared(u8, config.warps * config.stages * sum(sizes))
+    mine = smem.advance(wave() * (config.stages * sum(sizes)))
 
     def stage(number: Index) -> _Stage:
         start = mine.advance(number * sum(sizes))
         activations = SmemTile(
-            start.advance(sum(sizes[:2])).cast(type), (shape.rows, TILE_K), COLUMNS
+            start.advance(sum(sizes[:2])).cast(type), (config.block_m, TILE_K), COLUMNS
         )
         return _Stage(start, start.advance(sizes[0]), activations)
 
-    acc = [[Variable(0, f32.x(4)) for _ in range(0, shape.rows, 8)] for _ in range(shape.panels)]
-    first, stride = tile.k_start + wave() * TILE_K, shape.warps * TILE_K
-    for ahead in range(shape.stages - 1):
-        _copy(tile, x, shape, first + ahead * stride, stage(ahead))
-    reading, filling = Variable(0), Variable(shape.stages - 1)
+    acc = [
+        [Accumulator(f32.x(4)) for _ in range(0, config.block_m, 8)] for _ in range(config.panels)
+    ]
+    first, stride = tile.k_start + wave() * TILE_K, config.warps * TILE_K
+    for ahead in range(config.stages - 1):
+        _load_stage(tile, x, config, first + ahead * stride, stage(ahead))
+    reading, filling = Variable(0), Variable(config.stages - 1)
     with loop(first, tile.k_stop, stride) as k:
-        sm80.cp_async_wait(shape.stages - 2)
-        _copy(tile, x, shape, k + (shape.stages - 1) * stride, stage(filling.value))
-        _multiply(tile, type, shape, interval, k, stage(reading.value), acc)
+        sm80.cp_async_wait(config.stages - 2)
+        _load_stage(tile, x, config, k + (config.stages - 1) * stride, stage(filling.value))
+        _multiply_stage(tile, type, config, interval, k, stage(reading.value), acc)
         filling.value = reading.value
-        reading.value = where(reading.value == shape.stages - 1, 0, reading.value + 1)
+        reading.value = where(reading.value == config.stages - 1, 0, reading.value + 1)
     sm80.cp_async_wait(0)
     return acc
 
 
-def _copy(tile: Tile, x: DenseMatrix, shape: Shape, k: Value, stage: _Stage) -> None:
-    """One stage, 16 bytes to a lane. What lies past the end of K comes as zeros."""
+def _load_stage(tile: Tile, x: DenseMatrix, config: Config, k: Value, stage: _Stage) -> None:
+    """Starts a stage's copies, 16 bytes to a lane. What lies past the end of K comes as zeros."""
     assert isinstance(tile.b, PackedLoader)
     matrix, layout = tile.b.matrix, tile.b.matrix.layout
     with when(k < tile.k_stop):
-        for panel, row in enumerate(_panel_rows(tile, shape)):
+        for panel, row in enumerate(_panel_rows(tile, config)):
             target, source = stage.codes.advance(panel * layout.tile_bytes), matrix.tile(row, k)
             for first in range(0, layout.tile_bytes, 32 * 16):
                 at = first + lane() * 16
@@ -139,42 +159,45 @@ def _copy(tile: Tile, x: DenseMatrix, shape: Shape, k: Value, stage: _Stage) -> 
                     sm80.cp_async(target.advance(at), source.advance(at), 16)
 
         if size := streamed_scale_bytes(layout):
-            pieces = size // 16
-            for first in range(0, shape.panels * pieces, 32):
-                number, at = (first + lane()) // pieces, (first + lane()) % pieces * 16
+            chunks = size // 16
+            for first in range(0, config.panels * chunks, 32):
+                number, at = (first + lane()) // chunks, (first + lane()) % chunks * 16
                 row = minimum(tile.column + number * PANEL, _last_panel(tile))
                 scales = matrix.scale_pointer(row // PANEL * PANEL, 0)
                 target = stage.scales.advance((first + lane()) * 16)
-                with when(number < shape.panels):
+                with when(number < config.panels):
                     sm80.cp_async(target, scales.advance(k // TILE_K * size + at), 16)
 
-        for first in range(0, shape.rows, 4):
+        for first in range(0, config.block_m, 4):
             row, at = first + lane() // 8, lane() % 8 * 8
-            with when(row < minimum(tile.stop_row - tile.row, shape.rows)):
+            with when(row < minimum(tile.stop_row - tile.row, config.block_m)):
                 target, source = stage.activations.at(row, at), x.at(tile.row + row, k + at)
                 sm80.cp_async(target, source, clamp((x.shape[1] - k - at) * 2, 0, 16), keep=True)
     sm80.cp_async_commit()
 
 
-def _multiply(
+def _multiply_stage(
     tile: Tile,
     type: Type,
-    shape: Shape,
+    config: Config,
     interval: int | None,
     k: Value,
     stage: _Stage,
-    acc: list[list[Variable]],
+    acc: list[list[Accumulator]],
 ) -> None:
     assert isinstance(tile.b, PackedLoader)
     mma, layout = sm80.mma(type), tile.b.matrix.layout
     steps_per_scale = math.gcd(interval or TILE_K, TILE_K) // MMA_K
-    x = [_fragments(tile, shape, stage.activations, first) for first in range(0, shape.rows, 8)]
-    for panel, (n, totals) in enumerate(zip(_panel_rows(tile, shape), acc, strict=True)):
+    x = [
+        _x_fragments(tile, config, stage.activations, first)
+        for first in range(0, config.block_m, 8)
+    ]
+    for panel, (n, totals) in enumerate(zip(_panel_rows(tile, config), acc, strict=True)):
         codes = stage.codes.advance(panel * layout.tile_bytes)
         scales = stage.scales.advance(panel * streamed_scale_bytes(layout))
         weights = WeightTile.from_shared(tile.b, codes, scales, n, k)
         for first in range(0, TILE_K // MMA_K, steps_per_scale):
-            partials = [Variable(0, total.type) for total in totals] if interval else totals
+            partials = [total.partial(bool(interval)) for total in totals]
             for step in range(first, first + steps_per_scale):
                 fragment = weights.fragment(step)
                 for partial, line in zip(partials, x, strict=True):
@@ -184,23 +207,23 @@ def _multiply(
                 factor = promotion.slot_scales(tile.a, mma.c, COLUMNS, *at, is_aligned=False)
                 if tile.b.promotes:
                     factor *= weights.row_scales(first)
-                total.value = fma(partials[i].value, factor, total.value)
+                total.promote(partials[i].value, factor)
 
 
-def _fragments(tile: Tile, shape: Shape, held: SmemTile, first_row: int) -> list[Value]:
-    """Of 8 rows, for each step. Past the last row, it is read again."""
+def _x_fragments(tile: Tile, config: Config, held: SmemTile, first_row: int) -> list[Value]:
+    """Loads each MMA's B fragment for 8 rows. Rows past the last repeat it."""
     row, column = sm80.FOUR_ALONG_K.origin(lane())
-    row = minimum(first_row + row, minimum(tile.stop_row - tile.row, shape.rows) - 1)
+    row = minimum(first_row + row, minimum(tile.stop_row - tile.row, config.block_m) - 1)
     loaded = (sm80.ldmatrix(held.at(row, at + column), 4) for at in (0, 32))
     return [fragment for words in loaded for fragment in words.split(2)]
 
 
-def _prefetch(tile: Tile, shape: Shape) -> None:
+def _prefetch(tile: Tile, config: Config) -> None:
     assert isinstance(tile.b, PackedLoader)
     matrix, layout = tile.b.matrix, tile.b.matrix.layout
     row = tile.column + thread() * PANEL
-    with when((thread() < shape.panels) & (row < matrix.shape[0])):
-        tiles = minimum(ceil_div(matrix.shape[1], TILE_K), shape.prefetch)
+    with when((thread() < config.panels) & (row < matrix.shape[0])):
+        tiles = minimum(ceil_div(matrix.shape[1], TILE_K), config.prefetch)
         sm80.prefetch(header("b"), HEADER_BYTES)
         sm80.prefetch(matrix.tile(row, 0), tiles * layout.tile_bytes)
         if streamed_scale_bytes(layout):
@@ -211,8 +234,80 @@ def _last_panel(tile: Tile) -> Value:
     return (tile.b.shape[0] - 1) // PANEL * PANEL
 
 
-def _panel_rows(tile: Tile, shape: Shape) -> list[Value]:
-    """Past the last panel, it is read again."""
+def _panel_rows(tile: Tile, config: Config) -> list[Value]:
+    """Gives the first row of each of the block's panels. Panels past the last repeat it."""
     return [
-        minimum(tile.column + panel * PANEL, _last_panel(tile)) for panel in range(shape.panels)
+        minimum(tile.column + panel * PANEL, _last_panel(tile)) for panel in range(config.panels)
     ]
+
+
+# Preconditions and plans
+
+
+def supports(backend: GpuBackend, problem: Problem) -> Inputs | None:
+    """Gives the inputs for this kernel, if it can run the problem in a few passes."""
+    passes = 1 if "wgmma" in backend.gpu.target.features else 4
+    is_k_major = isinstance(problem.b, Packed) and not problem.b.transposed
+    if is_k_major and problem.rows_together <= passes * MAX_BLOCK_M:
+        return Inputs.of(backend, problem, k_major=True)
+    return None
+
+
+def is_preferred(problem: Problem) -> bool:
+    """It beats `wgmma` unless some group is likely to need its weights twice."""
+    return likely_rows(problem) <= MAX_BLOCK_M
+
+
+def plans(backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
+    if inputs := supports(backend, problem):
+        gpu, b = backend.gpu, problem.b
+        assert isinstance(b, Packed)
+        config = _config(gpu, problem, b.layout)
+        # In float16, promotion costs less than folding E8M0 scales, and has room for any.
+        is_wide = b.layout.format.scale.mantissa_bits == 0 and constant_run(b.kind) % 32 == 0
+        dequants = inputs.dequants(may_fold=inputs.type == bf16 or not is_wide)
+        key = KernelKey(kernel, (gpu, problem.kind, inputs.x_kind, dequants, config))
+        launch = gemm_launch(gpu, key, problem, config[:2], **inputs.x.arguments("x"))
+        split = f"{config.block_n} columns a block, K over {config.warps} warps"
+        yield inputs.plan("few_rows", f"mma.sync in {inputs.type}, {split}", launch)
+
+
+def _config(gpu: Gpu, problem: Problem, layout: Layout) -> Config:
+    """Gives a block as many panels as give each SM one block, two, or two after two.
+
+    With more weights than that, small blocks even out. Timings on an H200 set the rest.
+    """
+    rows = likely_rows(problem)
+    block_m = 16 if rows > 8 else 8 if rows > 2 or problem.sizes else 2
+    if isinstance(problem.a, Packed) and problem.m > block_m:
+        block_m = 16
+    total, half = int(count_tiles(problem, block_m, PANEL)), gpu.smem_capacity // 2 - RESERVED_SMEM
+    most = _most_panels(layout, block_m, half)
+    if blocks := next((n for n in (1, 2, 4) if total <= n * most * gpu.sm_count), 0):
+        panels, per_sm = ceil_div(total, blocks * gpu.sm_count), min(blocks, 2)
+        most_warps = _warps_per_sm(layout, block_m, panels, per_sm) // per_sm
+    else:
+        panels, per_sm, most_warps = min(most, 4), 0, 4
+
+    prefetch = 0 if problem.sizes else min(_PREFETCHED_BYTES // (total * layout.tile_bytes), 32)
+    room = gpu.smem_capacity if per_sm == 1 else half
+    sizes = product((most_warps, min(most_warps, 8), 4), (3, 2) if panels <= 4 else (2,))
+    configs = (Config(block_m, panels * PANEL, *size, prefetch, per_sm) for size in sizes)
+    return next(config for config in configs if config.smem_bytes(layout) <= room)
+
+
+def _most_panels(layout: Layout, block_m: int, room: int) -> int:
+    """Gives the most that fit the registers, and `room` with the fewest warps and stages."""
+    most = 9 if block_m < 16 else 8
+    if not streamed_scale_bytes(layout):
+        most = 2 if len(layout.scale_groups) <= 2 else 1  # Looking scales up takes registers.
+    configs = (Config(block_m, panels * PANEL, 4, 2) for panels in range(most, 0, -1))
+    return next(config.panels for config in configs if config.smem_bytes(layout) <= room)
+
+
+def _warps_per_sm(layout: Layout, block_m: int, panels: int, blocks: int) -> int:
+    bits = layout.format.element.bits
+    waits_for_scales = not streamed_scale_bytes(layout)
+    has_few_bytes_in_flight = panels * bits <= 8
+    is_bound_by_dequant = blocks > 1 and bits == 4 and block_m < 16
+    return 16 if waits_for_scales or has_few_bytes_in_flight or is_bound_by_dequant else 12

@@ -1,200 +1,284 @@
-"""Both operands narrow, on Hopper's FP8 tensor cores.
+"""The kernel for two narrow operands, on Hopper's FP8 `wgmma`. Its plan is named `fp8`.
 
-FP8 codes serve as they are stored. FP4 and FP6 become E4M3 with their scales folded in, which
-is exact while the scales span few enough binades; `guarded` guards what runs if not.
-The instruction's accumulator is short, so it only ever sums 128 of K, for half of the rows.
-Meanwhile the other warpgroup adds its own to float32.
+As in `sm90_wgmma`, the weights are the instruction's A and the activations, "x", are its B.
+FP8 codes serve as they are stored. FP4 and FP6 become E4M3 with their scales folded in, weights in
+registers and activations in a pre-pass. That is exact while the scales span few enough binades.
+The plan also has the 16-bit kernel's launches, and the range check decides which of the two run.
+
+    Load      One producer thread fills a ring of stages by TMA, each with 128 of K.
+    Multiply  FP8 `wgmma` adds with few bits, so a partial accumulator takes only one stage, for
+              half of block_m, before it is promoted to float32.
+    Wait      A consumer waits for each half's `wgmma`s, and promotes while the other consumer has
+              the tensor cores. It waits for the next stage while its own `wgmma`s run.
+    Store     See `sm90_epilogue`.
 """
 
 from __future__ import annotations
 
 import math
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import replace
 
+from anygemm.backends import split_k
 from anygemm.backends.gpu import promotion
 from anygemm.backends.gpu.chip import Gpu
 from anygemm.backends.gpu.generic import range_checked
 from anygemm.backends.nvidia.dequant import prepass
 from anygemm.backends.nvidia.dequant.fragments import stored_fragments
 from anygemm.backends.nvidia.dequant.layout import TILE_K
-from anygemm.backends.nvidia.gemm.sm90_loads import CoreMatrixStage, OperandStage, PackedStage
-from anygemm.backends.nvidia.gemm.sm90_pipeline import Pipeline, Shape, Work
-from anygemm.backends.nvidia.ptx import wgmma
+from anygemm.backends.nvidia.gemm import sm90_epilogue
+from anygemm.backends.nvidia.gemm.sm90_config import Config
+from anygemm.backends.nvidia.gemm.sm90_loads import (
+    CoreMatrixStage,
+    OperandStage,
+    PackedStage,
+    tma_can_load,
+)
+from anygemm.backends.nvidia.gemm.sm90_pipeline import Pipeline, Work, fitted, persistent_launch
+from anygemm.backends.nvidia.ptx import pdl, wgmma
 from anygemm.common.loaders import PackedLoader
 from anygemm.common.packed import exponents
-from anygemm.common.scaling import MAX_EXPONENT, Dequant, ScaleMode, scales_in_range
+from anygemm.common.scaling import MAX_EXPONENT, Accumulator, Dequant, ScaleMode, scales_in_range
 from anygemm.common.scheduler import Dequants, Gemm
-from anygemm.formats import Format, e4m3, e8m0
+from anygemm.formats import MAX_EXTENT, Format, dtypes, e4m3, e8m0
 from anygemm.lang.control import Variable, loop, only_if, when
 from anygemm.lang.layouts import COLUMNS, ROWS
 from anygemm.lang.threads import lane, wave
 from anygemm.lang.trace import Kernel
-from anygemm.lang.types import f32, u8
-from anygemm.lang.values import Value, fma, vector, where
-from anygemm.problem.gemm import ProblemKind
-from anygemm.problem.operand import Kind, PackedKind
-from anygemm.runtime.plan import KernelKey
+from anygemm.lang.types import f8, f32
+from anygemm.lang.values import Value, vector, where
+from anygemm.problem.gemm import Problem, ProblemKind
+from anygemm.problem.operand import Given, Kind, Packed, PackedKind
+from anygemm.runtime.plan import KernelKey, Launch, Plan
 
-DEPTH = 128
-TILES = DEPTH // TILE_K
+BLOCK_K = 128
+PREFERRED_M = 512
+"""With fewer rows, the product is too short to repay the extra launches."""
 TOLERANCE = 2.0**-6
-"""Of |A| @ |B|. Each of 128 terms, and each of 4 sums, may lose 2**-13 of the largest."""
+"""A share of |A| @ |B|. Each of 128 terms, and each of 4 sums, may lose 2**-13 of the largest."""
+_K_TILES = range(BLOCK_K // TILE_K)
 
 
-def dequant(format: Format) -> Dequant | None:
-    """None if it cannot enter. The type `u8` stands for E4M3."""
-    if format.element == e4m3 and format.block_length % DEPTH == 0:
-        return Dequant(format, u8, ScaleMode.ACCUMULATOR)
-    fits = format.element.bits < 8 and format.element.mantissa_bits <= e4m3.mantissa_bits
-    if not fits or format.scale != e8m0 or format.block != (1, 32):
-        return None
-    top = math.floor(math.log2(e4m3.max / format.element.max))
-    if top >= MAX_EXPONENT:  # such scales would not be shifted at all
-        return None
-    # Above `highest`, FP6's factor for a block of zeros would have no exponent left.
-    return Dequant(
-        format, u8, ScaleMode.OPERAND, top, int(math.log2(e4m3.min_positive)), max_scale=top + 4
-    )
-
-
-def boxes(shape: Shape, b: Kind) -> tuple[OperandStage, OperandStage]:
-    assert isinstance(b, PackedKind)
-    x = CoreMatrixStage("x", PackedKind(prepass.E4M3, False), shape.rows, TILES)
-    return x, PackedStage("b", b, shape.columns, TILES)
-
-
-def fp8(gpu: Gpu, kind: ProblemKind, dequants: Dequants, shape: Shape) -> Kernel:
-    with Kernel("fp8", gpu.target, shape.threads) as kernel:
-        pipeline = Pipeline(shape, *boxes(shape, kind.b), DEPTH)
+def kernel(gpu: Gpu, kind: ProblemKind, dequants: Dequants, config: Config) -> Kernel:
+    with Kernel("fp8", gpu.target, config.threads) as traced:
+        pipeline = Pipeline(config, *_stage(config, kind.b))
+        pdl.wait()
         gemm = Gemm(kind, dequants)
         in_range, folds = gemm.scales_in_range, any(x and x.folds for x in dequants)
         assert in_range is not None
         with when(in_range) if folds else range_checked(gpu, gemm):
-            pipeline.run(
-                gemm, partial(_multiply, pipeline, promotion.interval(kind, dequants)), 240
-            )
-    return kernel
+            with (
+                pipeline.producer(gemm, consumer_registers=240) as work,
+                loop(work.k_start, work.k_stop, BLOCK_K) as k,
+            ):
+                pipeline.producer_acquire()
+                pipeline.tma_load(work.tile, k)
+                pipeline.advance()
+            with pipeline.consumers(gemm) as work:
+                acc = _mainloop(pipeline, promotion.interval(kind, dequants), work)
+                sm90_epilogue.store(config, work.tile, [acc])
+    return traced
 
 
-def _multiply(pipeline: Pipeline, interval: int | None, work: Work) -> list[Value]:
-    tile, acc = work.tile, _Sums(pipeline, interval not in (None, promotion.ONCE))
-    assert isinstance(tile.b, PackedLoader) and tile.b.dequant is not None
+def _mainloop(pipeline: Pipeline, interval: int | None, work: Work) -> Value:
+    tile, halves = work.tile, _Halves(pipeline, interval not in (None, promotion.ONCE))
+    assert isinstance(tile.b, PackedLoader)
+    dequantizes = tile.b.scale_mode is ScaleMode.OPERAND
     with when(work.k_start < work.k_stop):
-        pipeline.wait_until_full()
-        (_decode_weights if tile.b.dequant.folds else _load_weights)(pipeline, work, acc)
-    totals = vector([total.value for total in acc.totals])
+        pipeline.consumer_wait()
+        (_mainloop_dequantizing if dequantizes else _mainloop_fp8)(pipeline, work, halves)
+    acc = vector([half.value for half in halves.acc])
     if interval == promotion.ONCE:
-        totals *= pipeline.scales(tile, 0, work.k_start, range(pipeline.shape.rows))
-    return [totals]
+        acc *= pipeline.scales(tile, 0, work.k_start, range(pipeline.config.block_m))
+    return acc
 
 
-def _load_weights(pipeline: Pipeline, work: Work, acc: _Sums) -> None:
-    """Nothing waits for a load: scales come a stage ahead, and weights during the last addition."""
-    tile, layout = work.tile, wgmma.acc_layout(len(acc.halves[0])).transposed()
+def _mainloop_fp8(pipeline: Pipeline, work: Work, halves: _Halves) -> None:
+    """Nothing waits for a load: scales come a stage ahead, and weights during a promotion."""
+    tile, layout = work.tile, wgmma.acc_layout(len(halves.rows[0])).transposed()
 
-    def load(stage: Value) -> Value:
+    def load_weights(stage: Value) -> Value:
         assert isinstance(pipeline.b, PackedStage)
-        places = (pipeline.b.tile(pipeline.memory(stage)[1], wave(), i)[0] for i in range(TILES))
-        return vector([stored_fragments(codes) for codes in places])
+        tiles = (pipeline.b.tile(pipeline.smem(stage)[1], wave(), i)[0] for i in _K_TILES)
+        return vector([stored_fragments(codes) for codes in tiles])
 
-    def fetch_scales(k: Value) -> Value:
-        """Those of this lane's two rows of weights, then the one that each half shares."""
+    def load_scales(k: Value) -> Value:
+        """Loads those of this lane's two rows of weights, then the one that each half shares."""
         of_b = promotion.slot_scales(tile.b, layout, COLUMNS, pipeline.first_column(tile, 0), k)
         # Lanes name different rows, since ptxas waits at once for a load that it knows is uniform.
-        rows = (tile.row + half.start + lane() for half in acc.halves)
+        rows = (tile.row + half.start + lane() for half in halves.rows)
         of_a = [promotion.slot_scales(tile.a, layout, ROWS, row, k) for row in rows]
         return vector([of_b.repeat(layout.slot_count)[[0, 2]], *of_a])
 
-    def products(fetched: Value) -> list[Value | float]:
-        if not acc.is_scaled:
+    def combine(loaded: Value) -> list[Value | float]:
+        if not halves.is_scaled:
             return [1.0, 1.0]
-        fetched, slots = wgmma.fence_operand(fetched), [0, 0, 1, 1] * (layout.slot_count // 4)
-        return [wgmma.fence_operand(fetched[:2] * of_half)[slots] for of_half in fetched[2:]]
+        loaded, slots = wgmma.fence_operand(loaded), [0, 0, 1, 1] * (layout.slot_count // 4)
+        return [wgmma.fence_operand(loaded[:2] * of_half)[slots] for of_half in loaded[2:]]
 
-    weights, fetched = Variable(load(pipeline.stage.value)), Variable(fetch_scales(work.k_start))
-    with loop(work.k_start, work.k_stop, DEPTH) as k:
+    weights = Variable(load_weights(pipeline.stage.value))
+    loaded = Variable(load_scales(work.k_start))
+    with loop(work.k_start, work.k_stop, BLOCK_K) as k:
         stage = pipeline.stage.value
-        acc.start(0, weights.value, stage)
-        scales, fetched.value = products(fetched.value), fetch_scales(k + DEPTH)
-        following = _next_stage(pipeline, k + DEPTH < work.k_stop)
+        halves.start_mmas(0, weights.value, stage)
+        scales, loaded.value = combine(loaded.value), load_scales(k + BLOCK_K)
+        following = _wait_for_next_stage(pipeline, k + BLOCK_K < work.k_stop)
         wgmma.wait_group(0)
-        acc.add(0, scales[0])
-        acc.start(1, weights.value, stage)
+        halves.promote(0, scales[0])
+        halves.start_mmas(1, weights.value, stage)
         wgmma.wait_group(0)
-        weights.value = load(following)
-        pipeline.release(stage)
-        acc.add(1, scales[1])
+        weights.value = load_weights(following)
+        pipeline.consumer_release(stage)
+        halves.promote(1, scales[1])
 
 
-def _decode_weights(pipeline: Pipeline, work: Work, acc: _Sums) -> None:
+def _mainloop_dequantizing(pipeline: Pipeline, work: Work, halves: _Halves) -> None:
     """Two sets of registers take turns, since one must not change while `wgmma` reads it."""
 
-    def decode(stage: Value, k: Value, number: int) -> Value:
-        return wgmma.fence_operand(
-            pipeline.weight_tile(work.tile, stage, 0, k, number).e4m3_fragments()
-        )
+    def dequantize(stage: Value, k: Value, i: int) -> Value:
+        return wgmma.fence_operand(pipeline.weight_tile(work.tile, stage, 0, k, i).e4m3_fragments())
 
     def take_stage(k: Value, now: list[Variable], later: list[Variable]) -> None:
         stage, weights = pipeline.stage.value, vector([fragments.value for fragments in now])
-        for half, rows in enumerate(acc.halves):
-            scales = pipeline.scales(work.tile, 0, k, rows) if acc.is_scaled else 1.0
-            acc.start(half, weights, stage)
-            if half == 0:  # only now, so that the products hide the wait
-                following = _next_stage(pipeline, k + DEPTH < work.k_stop)
-            later[half].value = decode(following, k, half)
+        for half, rows in enumerate(halves.rows):
+            scales = pipeline.scales(work.tile, 0, k, rows) if halves.is_scaled else 1.0
+            halves.start_mmas(half, weights, stage)
+            if half == 0:
+                following = _wait_for_next_stage(pipeline, k + BLOCK_K < work.k_stop)
+            later[half].value = dequantize(following, k, half)
             wgmma.wait_group(0)
             if half == 1:
-                pipeline.release(stage)
-            acc.add(half, scales)
+                pipeline.consumer_release(stage)
+            halves.promote(half, scales)
 
-    even = [Variable(decode(pipeline.stage.value, work.k_start, i)) for i in range(TILES)]
+    even = [Variable(dequantize(pipeline.stage.value, work.k_start, i)) for i in _K_TILES]
     odd = [Variable(0, fragments.type) for fragments in even]
-    with loop(work.k_start, work.k_stop, 2 * DEPTH) as k:
+    with loop(work.k_start, work.k_stop, 2 * BLOCK_K) as k:
         take_stage(k, even, odd)
-        with when(k + DEPTH < work.k_stop):
-            take_stage(k + DEPTH, odd, even)
+        with when(k + BLOCK_K < work.k_stop):
+            take_stage(k + BLOCK_K, odd, even)
 
 
-def _next_stage(pipeline: Pipeline, exists: Value) -> Value:
-    """Once it is full. After a tile's last, that is read again."""
+def _wait_for_next_stage(pipeline: Pipeline, exists: Value) -> Value:
+    """Gives the next stage once it is full. After a tile's last stage, it gives that one again."""
     stage = pipeline.stage.value
     pipeline.advance()
     with when(exists):
-        pipeline.wait_until_full()
+        pipeline.consumer_wait()
     return where(exists, pipeline.stage.value, stage)
 
 
-class _Sums:
-    """Float32 totals for each half of the rows, and the short accumulator that feeds them."""
+class _Halves:
+    """An accumulator for each half of block_m, and the one partial accumulator that feeds both."""
 
     def __init__(self, pipeline: Pipeline, is_scaled: bool) -> None:
-        self._pipeline, self.is_scaled, rows = pipeline, is_scaled, pipeline.shape.rows
-        self.halves = range(rows // 2), range(rows // 2, rows)
-        self._short, *self.totals = (Variable(0, f32.x(rows // 4)) for _ in range(3))
+        self._pipeline, self.is_scaled, block_m = pipeline, is_scaled, pipeline.config.block_m
+        self.rows = range(block_m // 2), range(block_m // 2, block_m)
+        self._partial, *self.acc = (Accumulator(f32.x(block_m // 4)) for _ in range(3))
 
-    def start(self, half: int, weights: Value, stage: Value) -> None:
-        boxes, memory = self._pipeline.x, self._pipeline.memory(stage)[0]
-        assert isinstance(boxes, CoreMatrixStage)
+    def start_mmas(self, half: int, weights: Value, stage: Value) -> None:
+        x, smem = self._pipeline.x, self._pipeline.smem(stage)[0]
+        assert isinstance(x, CoreMatrixStage)
         wgmma.fence()
-        for step, x in enumerate(boxes.operands(memory, self.halves[half].start)):
-            wgmma.mma_async(self._short, weights.split(4)[step], x, u8, adds=step > 0)
+        for step, descriptor in enumerate(x.descriptors(smem, self.rows[half].start)):
+            wgmma.mma_async(
+                self._partial, weights.split(4)[step], descriptor, f8, accumulate=step > 0
+            )
         wgmma.commit_group()
 
-    def add(self, half: int, scales: Value | float) -> None:
-        total = self.totals[half]
-        total.value = wgmma.fence_operand(
-            fma(wgmma.fence_operand(self._short.value), scales, total.value)
+    def promote(self, half: int, scales: Value | float) -> None:
+        acc = self.acc[half]
+        acc.promote(wgmma.fence_operand(self._partial.value), scales)
+        acc.value = wgmma.fence_operand(acc.value)
+
+
+def _stage(config: Config, b: Kind) -> tuple[OperandStage, OperandStage]:
+    assert isinstance(b, PackedKind)
+    x = CoreMatrixStage("x", PackedKind(prepass.E4M3, False), config.block_m, BLOCK_K)
+    return x, PackedStage("b", b, config.block_n, BLOCK_K)
+
+
+# Preconditions and plans
+
+
+def supports(problem: Problem) -> tuple[Dequant, Dequant] | None:
+    """Gives how A and B become E4M3, if this kernel can run the problem."""
+    a, b = problem.a, problem.b
+    if not (isinstance(a, Packed) and isinstance(b, Packed)) or a.transposed or b.transposed:
+        return None
+    x, w = _dequant(a.layout.format), _dequant(b.layout.format)
+    is_plain = problem.d.dtype in dtypes.HALVES and not problem.sizes
+    if not (x and w and is_plain and tma_can_load(a) and tma_can_load(b)):
+        return None
+    if x.folds:
+        return (x, w) if math.prod(a.shape) <= split_k.MAX_WORKSPACE else None
+    scales_once = all(y.folds or y.format.block_length == MAX_EXTENT for y in (x, w))
+    return (x, w) if scales_once or x.format.block_rows % 128 == 0 else None
+
+
+def _dequant(format: Format) -> Dequant | None:
+    if format.element == e4m3 and format.block_length % BLOCK_K == 0:
+        return Dequant(format, f8, ScaleMode.ACCUMULATOR)
+    fits = format.element.bits < 8 and format.element.mantissa_bits <= e4m3.mantissa_bits
+    if not fits or format.scale != e8m0 or format.block != (1, 32):
+        return None
+    top = math.floor(math.log2(e4m3.max / format.element.max))
+    if top >= MAX_EXPONENT:  # Such scales would not be shifted at all.
+        return None
+    # Above `max_scale`, FP6's factor for a block of zeros would have no exponent left.
+    min_bit = int(math.log2(e4m3.min_positive))
+    return Dequant(format, f8, ScaleMode.OPERAND, top, min_bit, max_scale=top + 4)
+
+
+def plans(gpu: Gpu, problem: Problem, otherwise: Plan) -> Iterator[Plan]:
+    """Gives at most one plan. `otherwise` is the 16-bit plan, for scales that are out of range."""
+    # An FP8 operand is best as x, which then needs no pre-pass. Weights never need one.
+    a_is_fp8, b_is_fp8 = (
+        isinstance(x, Packed) and x.layout.format.element.bits == 8 for x in (problem.a, problem.b)
+    )
+    ways = [problem, *[problem.transposed()] * b_is_fp8]
+    for way in ways if a_is_fp8 else ways[::-1]:
+        if dequants := supports(way):
+            yield _plan(gpu, way, dequants, otherwise)
+            return
+
+
+def _plan(gpu: Gpu, problem: Problem, dequants: tuple[Dequant, Dequant], otherwise: Plan) -> Plan:
+    stage = _stage(config := Config(256, 128, BLOCK_K), problem.b.kind)
+    found, x = fitted(gpu, problem, config, stage), problem.a
+    assert found and isinstance(x, Packed)
+
+    def only_when(in_range: bool, launch: Launch) -> Launch:
+        key = KernelKey(_guarded, (gpu, launch.key, dequants, in_range))
+        headers = {"a_header": Given(problem.a.base), "b_header": Given(problem.b.base)}
+        return replace(launch, key=key, arguments=launch.arguments | headers)
+
+    launches, workspace = [], 0
+    if dequants[0].folds:
+        source, x = x, Packed.new(prepass.E4M3, x.shape, "workspace")
+        launches, workspace = (
+            [only_when(True, prepass.launch(gpu, source, x, dequants[0]))],
+            x.nbytes,
         )
+    key = KernelKey(kernel, (gpu, problem.kind, dequants, found))
+    launches.append(
+        persistent_launch(gpu, key, problem, found, stage[0].maps(x) | stage[1].maps(problem.b))
+    )
+    summary = f"wgmma in e4m3, tiles of {config.block_m} x 128, promoted every {BLOCK_K} of K"
+    if any(each.folds for each in dequants):
+        launches += (only_when(False, launch) for launch in otherwise.launches)
+        workspace = max(workspace, otherwise.workspace)
+        summary += f"; or, if the scales spread too far, {otherwise.name}"
+    return Plan("fp8", summary, tuple(launches), workspace, tolerance=TOLERANCE)
 
 
-def guarded(gpu: Gpu, key: KernelKey, dequants: Dequants, wanted: bool) -> Kernel:
-    """Another kernel, to run only if these decodings are exact; or only if they are not."""
+def _guarded(gpu: Gpu, key: KernelKey, dequants: tuple[Dequant, Dequant], wanted: bool) -> Kernel:
+    """Gives another kernel, which does nothing unless the range check comes out as `wanted`."""
 
-    def in_range() -> Value:
+    def check() -> Value:
         gpu.begin()
-        found: Value = scales_in_range(
-            [(x, exponents(f"{name}_header")) for x, name in zip(dequants, "ab", strict=True) if x]
-        )
+        operands = zip(dequants, "ab", strict=True)
+        found: Value = scales_in_range([(x, exponents(f"{name}_header")) for x, name in operands])
         return found if wanted else ~found
 
-    return only_if(key.trace(), in_range)
+    return only_if(key.trace(), check)

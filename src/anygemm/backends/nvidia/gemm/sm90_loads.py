@@ -1,4 +1,4 @@
-"""Operands that tensor copies bring in: the maps that the host makes, and the kernel's side."""
+"""One operand's share of a stage: its tensor maps, its TMA loads and its place in smem."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from anygemm.problem.operand import Arguments, Dense, DenseKind, Operand, Packed
 MAX_BATCH_RANK = 2
 
 
-def has_aligned_lines(x: Dense) -> bool:
-    """As copies need. A line may end anywhere."""
+def suits_tma(x: Dense) -> bool:
+    """Whether its rows start on 16 bytes, as TMA needs. They may end anywhere."""
     axis = x.kind.axis
     steps = (*x.strides[:-2], x.strides[-1 - axis])
     repeats_a_line = steps[-1] == 0 and x.shape[-1 - axis] > 1
@@ -31,42 +31,50 @@ def has_aligned_lines(x: Dense) -> bool:
     return x.aligned and x.kind.contiguous and fits and not repeats_a_line
 
 
+def tma_can_load(x: Operand) -> bool:
+    if len(x.batch) > MAX_BATCH_RANK or min(x.strides[:-2], default=0) < 0:
+        return False
+    return isinstance(x, Packed) or (
+        suits_tma(x) and (x.kind.axis == COLUMNS or x.dtype.itemsize == 2)
+    )
+
+
 def dense_map(name: str, x: Dense, lines: int) -> Arguments:
-    """A box is `lines` swizzled lines."""
+    """Describes a tensor map whose box is `lines` rows of one 128-byte swizzle atom."""
     axis, size = x.kind.axis, x.dtype.itemsize
     extents = x.shape[axis - 2], x.shape[-1 - axis]
     box = SWIZZLE_BYTES // size, lines
     return _map(name, x, x.offset, size, extents, (x.strides[-1 - axis],), box, swizzled=True)
 
 
-def batch_places(name: str, batch: Sequence[Value]) -> list[Value]:
-    """An axis that is broadcast has one entry in the map."""
+def batch_coordinates(name: str, batch: Sequence[Value]) -> list[Value]:
+    """Gives a map's coordinates in the batch. An axis that is broadcast has only one entry."""
     return [digit * argument(f"{name}_steps{i}", i32) for i, digit in enumerate(batch)][::-1]
 
 
 @dataclass(frozen=True)
 class DenseStage:
-    """One stage of a dense operand: `rows` by `lines` swizzled lines' worth of K."""
+    """A dense operand's `rows` by `block_k`, in 128-byte swizzle atoms."""
 
     name: str
     kind: DenseKind
     rows: int
-    lines: int
+    block_k: int
 
     @property
-    def along_k(self) -> bool:
+    def k_major(self) -> bool:
         return self.kind.axis == COLUMNS
 
     @property
     def box_rows(self) -> int:
-        return self.rows if self.along_k else TILE_K
+        return self.rows if self.k_major else TILE_K
 
     @property
     def size(self) -> int:
-        return self.rows * self.lines * SWIZZLE_BYTES
+        return self.rows * self.block_k * self.kind.dtype.itemsize
 
     @property
-    def copied_bytes(self) -> int:
+    def loaded_bytes(self) -> int:
         return self.size
 
     def maps(self, x: Operand) -> Arguments:
@@ -76,55 +84,57 @@ class DenseStage:
     def prefetch_maps(self) -> None:
         tma.prefetch_map(tma.tensor_map(f"{self.name}_map"))
 
-    def load(self, stage: Pointer, row: Value, k: Value, batch: list[Value], done: Pointer) -> None:
+    def load(self, stage: Pointer, row: Value, k: Value, batch: list[Value], full: Pointer) -> None:
         name, line_length = f"{self.name}_map", SWIZZLE_BYTES // self.kind.dtype.itemsize
-        for line, i in product(range(self.lines), range(0, self.rows, self.box_rows)):
-            at = [k + line * line_length, row + i][:: 1 if self.along_k else -1]
+        for line, i in product(
+            range(self.block_k // line_length), range(0, self.rows, self.box_rows)
+        ):
+            at = [k + line * line_length, row + i][:: 1 if self.k_major else -1]
             target = stage.advance((line * self.rows + i) * SWIZZLE_BYTES)
-            tma.load(target, tma.tensor_map(name), at + batch_places(name, batch), done)
+            tma.load(target, tma.tensor_map(name), at + batch_coordinates(name, batch), full)
 
-    def operands(self, stage: Pointer, row: Index) -> list[SmemDescriptor]:
-        """For each 32 bytes of K."""
-        first = SmemDescriptor.swizzled(stage.advance(row * SWIZZLE_BYTES), self.along_k)
-        step = 32 if self.along_k else 16 * SWIZZLE_BYTES
+    def descriptors(self, stage: Pointer, row: Index) -> list[SmemDescriptor]:
+        """Gives the descriptor of each MMA along K, which takes 32 bytes."""
+        first = SmemDescriptor.swizzled(stage.advance(row * SWIZZLE_BYTES), self.k_major)
+        step = 32 if self.k_major else 16 * SWIZZLE_BYTES
         lines = range(0, self.size, self.rows * SWIZZLE_BYTES)
         return [first.advance(line + i * step) for line in lines for i in range(4)]
 
 
 @dataclass(frozen=True)
 class PackedStage:
-    """One stage of quantized weights: stored tiles, panel by panel, then their scales."""
+    """A quantized operand's `rows` by `block_k`: packed tiles, panel by panel, for each plane."""
 
     name: str
     kind: PackedKind
     rows: int
-    lines: int
+    block_k: int
 
     @property
     def grid(self) -> tuple[int, int]:
-        """Panels and tiles."""
-        rows, columns = (self.rows, self.lines * TILE_K)[:: -1 if self.kind.transposed else 1]
+        """The number of panels, and of tiles in each."""
+        rows, columns = (self.rows, self.block_k)[:: -1 if self.kind.transposed else 1]
         return rows // PANEL, columns // TILE_K
 
     @property
     def box(self) -> tuple[int, int]:
-        """What one copy moves of that."""
+        """The panels and tiles that one TMA load moves."""
         return self.grid
 
     @property
-    def parts(self) -> dict[str, int]:
+    def planes(self) -> dict[str, int]:
         """The bytes of a tile's codes and of its scales, by their maps' names."""
         layout = self.kind.layout
         sizes = {"codes": layout.tile_bytes, "scales": streamed_scale_bytes(layout)}
-        return {f"{self.name}_{part}_map": size for part, size in sizes.items() if size}
+        return {f"{self.name}_{plane}_map": size for plane, size in sizes.items() if size}
 
     @property
-    def copied_bytes(self) -> int:
-        return self.grid[0] * self.grid[1] * sum(self.parts.values())
+    def loaded_bytes(self) -> int:
+        return self.grid[0] * self.grid[1] * sum(self.planes.values())
 
     @property
     def size(self) -> int:
-        return round_up(self.copied_bytes, 128)
+        return round_up(self.loaded_bytes, 128)
 
     def maps(self, x: Operand) -> Arguments:
         assert isinstance(x, Packed)
@@ -132,7 +142,7 @@ class PackedStage:
 
         found: Arguments = {}
         for (name, size), (_, offset, panel) in zip(
-            self.parts.items(), geometry.regions, strict=False
+            self.planes.items(), geometry.regions, strict=False
         ):
             extents = size // 8, ceil_div(columns, TILE_K), ceil_div(rows, PANEL)
             box = size // 8, *self.box[::-1]
@@ -142,17 +152,17 @@ class PackedStage:
         return found
 
     def prefetch_maps(self) -> None:
-        for name in self.parts:
+        for name in self.planes:
             tma.prefetch_map(tma.tensor_map(name))
 
-    def load(self, stage: Pointer, row: Value, k: Value, batch: list[Value], done: Pointer) -> None:
+    def load(self, stage: Pointer, row: Value, k: Value, batch: list[Value], full: Pointer) -> None:
         top, left = (k, row) if self.kind.transposed else (row, k)
-        for name, target in zip(self.parts, self.tile(stage, 0, 0), strict=False):
-            places: list[Index] = [0, left // TILE_K, top // PANEL, *batch_places(name, batch)]
-            tma.load(target, tma.tensor_map(name), places, done)
+        for name, target in zip(self.planes, self.tile(stage, 0, 0), strict=False):
+            at: list[Index] = [0, left // TILE_K, top // PANEL, *batch_coordinates(name, batch)]
+            tma.load(target, tma.tensor_map(name), at, full)
 
     def tile(self, stage: Pointer, panel: Index, tile: Index) -> tuple[Pointer, Pointer]:
-        """Its codes and its scales."""
+        """Gives where one tile has its codes and its scales."""
         layout, number = self.kind.layout, panel * self.grid[1] + tile
         scales = stage.advance(self.grid[0] * self.grid[1] * layout.tile_bytes)
         return stage.advance(number * layout.tile_bytes), scales.advance(
@@ -161,28 +171,28 @@ class PackedStage:
 
 
 class CoreMatrixStage(PackedStage):
-    """FP8 codes as `wgmma`'s B operand: a tile is already made of the matrices that it reads.
+    """FP8 codes as `wgmma`'s B operand: a tile is already made of core matrices.
 
-    Each tile along K is a copy of its own, so that all rows are evenly spaced.
+    Each tile along K is a load of its own, so that all rows are evenly spaced.
     """
 
     @property
     def box(self) -> tuple[int, int]:
         return self.grid[0], 1
 
-    def load(self, stage: Pointer, row: Value, k: Value, batch: list[Value], done: Pointer) -> None:
-        (name,) = self.parts
-        for tile in range(self.lines):
-            places: list[Index] = [0, k // TILE_K + tile, row // PANEL, *batch_places(name, batch)]
-            tma.load(stage.advance(tile * self.rows * TILE_K), tma.tensor_map(name), places, done)
+    def load(self, stage: Pointer, row: Value, k: Value, batch: list[Value], full: Pointer) -> None:
+        (name,) = self.planes
+        for tile in range(self.grid[1]):
+            at: list[Index] = [0, k // TILE_K + tile, row // PANEL, *batch_coordinates(name, batch)]
+            tma.load(stage.advance(tile * self.rows * TILE_K), tma.tensor_map(name), at, full)
 
-    def operands(self, stage: Pointer, row: int) -> list[SmemDescriptor]:
-        """For each 32 of K."""
+    def descriptors(self, stage: Pointer, row: int) -> list[SmemDescriptor]:
+        """Gives the descriptor of each MMA along K."""
         matrix = 8 * 16
         first = SmemDescriptor.plain(stage.advance(row * TILE_K), matrix, 8 * TILE_K)
         return [
             first.advance(t * self.rows * TILE_K + at)
-            for t in range(self.lines)
+            for t in range(self.grid[1])
             for at in (0, 2 * matrix)
         ]
 

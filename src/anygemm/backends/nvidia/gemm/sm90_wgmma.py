@@ -1,122 +1,282 @@
-"""Many rows on Hopper's 16-bit and int8 tensor cores. Quantized weights are decoded in registers.
+"""The large-M kernel for Hopper, on `wgmma` in 16 bits or int8. Its plans are named `many_rows`.
 
-A stage is taken in chunks: while one is multiplied, the next is decoded.
+Only `wgmma`'s A operand may come from registers, which is where weights are dequantized. So the
+operands are swapped: B, the weights, is the instruction's A; the activations, "x", are its B; and
+the accumulator holds D's tile transposed.
+
+    Load      One producer thread fills a ring of stages by TMA, with the weights still packed.
+    Multiply  Each consumer warpgroup dequantizes a few fragments and starts their `wgmma`s, which
+              run while it dequantizes the next few. Dense weights stay in shared memory.
+    Wait      `mbarrier`s guard the stages. One group of `wgmma`s stays in flight, so a stage is
+              released only after the first group of the stage that follows it.
+    Store     See `sm90_epilogue`. Meanwhile the producer already loads the next tile.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from functools import cache, partial
+from itertools import product
 
+from anygemm.backends import split_k
 from anygemm.backends.gpu import promotion
+from anygemm.backends.gpu.backend import GpuBackend
 from anygemm.backends.gpu.chip import Gpu
 from anygemm.backends.gpu.generic import range_checked
 from anygemm.backends.nvidia.dequant.fragments import MMA_K
-from anygemm.backends.nvidia.gemm.sm90_loads import DenseStage, OperandStage, PackedStage
-from anygemm.backends.nvidia.gemm.sm90_pipeline import Pipeline, Shape, Work
-from anygemm.backends.nvidia.ptx import wgmma
+from anygemm.backends.nvidia.gemm import sm90_epilogue
+from anygemm.backends.nvidia.gemm.inputs import Inputs, likely_rows
+from anygemm.backends.nvidia.gemm.sm90_config import Config
+from anygemm.backends.nvidia.gemm.sm90_loads import (
+    MAX_BATCH_RANK,
+    DenseStage,
+    OperandStage,
+    PackedStage,
+    tma_can_load,
+)
+from anygemm.backends.nvidia.gemm.sm90_pipeline import Pipeline, Work, fitted, persistent_launch
+from anygemm.backends.nvidia.ptx import pdl, wgmma
 from anygemm.backends.nvidia.ptx.tma import SWIZZLE_BYTES
-from anygemm.backends.nvidia.ptx.wgmma import SmemDescriptor
+from anygemm.backends.nvidia.ptx.wgmma import MMA_M, SmemDescriptor
+from anygemm.backends.split_k import MAX_WORKSPACE
 from anygemm.common.numbers import PART_TYPES
-from anygemm.common.scheduler import Dequants, Gemm, Tile
-from anygemm.lang import Kernel, Type, Value, Variable, f32, fma, i32, loop, vector, wave, when
-from anygemm.problem.gemm import ProblemKind
-from anygemm.problem.operand import DenseKind, Kind, PackedKind
+from anygemm.common.scaling import Accumulator
+from anygemm.common.scheduler import Dequants, Gemm, Tile, count_tiles
+from anygemm.formats import MAX_EXTENT
+from anygemm.lang.control import Variable, loop, when
+from anygemm.lang.layouts import COLUMNS
+from anygemm.lang.threads import wave
+from anygemm.lang.trace import Kernel
+from anygemm.lang.types import Type, f32, i32
+from anygemm.lang.values import Value, ceil_div, round_up, vector
+from anygemm.problem.gemm import Problem, ProblemKind
+from anygemm.problem.layout import PANEL
+from anygemm.problem.operand import DenseKind, Kind, Packed, PackedKind
+from anygemm.runtime.plan import KernelKey, Plan
+
+_TILES = (
+    *((block_m, 128, 2) for block_m in (16, 32, 64, 128, 160, 192, 256)),
+    *((block_m, 256, 2) for block_m in (64, 128)),
+    *((block_m, 192, 3) for block_m in (32, 64, 128)),
+)
+"""The choices of block_m, block_n and the number of consumers."""
+_SPLITS = ((1, 1), (2, 1), (3, 1), (1, 4), (1, 8))
+"""Ways to split K: over a cluster, and through the workspace. Clusters of 4 leave SMs idle."""
+_OFFERED_PLANS = 4
 
 
-def boxes(shape: Shape, x: DenseKind, b: Kind) -> tuple[OperandStage, OperandStage]:
-    activations = DenseStage("x", x, shape.rows, shape.lines)
-    if isinstance(b, PackedKind):
-        return activations, PackedStage("b", b, shape.columns, shape.lines)
-    return activations, DenseStage("b", b, shape.columns, shape.lines)
-
-
-def many_rows(
-    gpu: Gpu, kind: ProblemKind, x: DenseKind, dequants: Dequants, shape: Shape
-) -> Kernel:
-    type, interval = PART_TYPES[x.dtype], promotion.interval(kind, dequants)
-    with Kernel("many_rows", gpu.target, shape.threads, shape.blocks_per_sm) as kernel:
-        pipeline = Pipeline(
-            shape, *boxes(shape, x, kind.b), shape.lines * SWIZZLE_BYTES // type.size
-        )
+def kernel(gpu: Gpu, kind: ProblemKind, x: DenseKind, dequants: Dequants, config: Config) -> Kernel:
+    with Kernel("many_rows", gpu.target, config.threads, config.blocks_per_sm) as traced:
+        pipeline = Pipeline(config, *_stage(config, x, kind.b))
+        pdl.wait()
         gemm = Gemm(kind, dequants)
         with range_checked(gpu, gemm):
-            pipeline.run(gemm, partial(_multiply, pipeline, type, interval))
-    return kernel
+            with (
+                pipeline.producer(gemm, consumer_registers=232) as work,
+                loop(work.k_start, work.k_stop, config.block_k) as k,
+            ):
+                pipeline.producer_acquire()
+                pipeline.tma_load(work.tile, k)
+                pipeline.advance()
+            with pipeline.consumers(gemm) as work:
+                acc = _mainloop(
+                    pipeline, PART_TYPES[x.dtype], promotion.interval(kind, dequants), work
+                )
+                sm90_epilogue.store(config, work.tile, acc)
+    return traced
 
 
-def _multiply(pipeline: Pipeline, type: Type, interval: int | None, work: Work) -> list[Value]:
-    shape, tile = pipeline.shape, work.tile
+def _mainloop(pipeline: Pipeline, type: Type, interval: int | None, work: Work) -> list[Value]:
+    """Scales that are not folded into the weights promote the accumulator every `interval` of K."""
+    config, tile = pipeline.config, work.tile
     assert isinstance(pipeline.x, DenseStage)
-    acc_type, rows = (f32 if type.is_float else i32).x(shape.rows // 2), range(shape.rows)
-    acc = [Variable(0, acc_type) for _ in range(shape.slabs)]
-    steps, scales_as_it_goes = 4 * shape.lines, interval not in (None, promotion.ONCE)
-    chunk = min(steps // 2, 4) if isinstance(pipeline.b, PackedStage) else steps
-    if interval and scales_as_it_goes:
-        chunk = math.gcd(interval // MMA_K, steps)
-    partials = [Variable(0, acc_type) for _ in acc] if scales_as_it_goes else acc
+    mma_tiles, rows = range(config.mma_tiles), range(config.block_m)
+    acc = [Accumulator((f32 if type.is_float else i32).x(config.block_m // 2)) for _ in mma_tiles]
+    steps, promotes = config.block_k * type.size // 32, interval not in (None, promotion.ONCE)
+    steps_per_group = min(steps // 2, 4) if isinstance(pipeline.b, PackedStage) else steps
+    if interval and promotes:
+        steps_per_group = math.gcd(interval // MMA_K, steps)
+    partials = [each.partial(promotes) for each in acc]
 
     previous = Variable(-1)
-    with loop(work.k_start, work.k_stop, pipeline.depth) as k:
-        pipeline.wait_until_full()
-        x = pipeline.x.operands(pipeline.memory(pipeline.stage.value)[0], 0)
-        weights = [_Slab(pipeline, tile, type, slab, k) for slab in range(shape.slabs)]
-        for first in range(0, steps, chunk):
-            operands = [slab.operands(range(first, first + chunk)) for slab in weights]
+    with loop(work.k_start, work.k_stop, config.block_k) as k:
+        pipeline.consumer_wait()
+        x = pipeline.x.descriptors(pipeline.smem(pipeline.stage.value)[0], 0)
+        weights = [_Weights(pipeline, tile, type, i, k) for i in mma_tiles]
+        for first in range(0, steps, steps_per_group):
+            operands = [each.operands(range(first, first + steps_per_group)) for each in weights]
             wgmma.fence()
-            for step in range(chunk):
-                for held, of_slab in zip(partials, operands, strict=True):
-                    wgmma.mma_async(
-                        held,
-                        of_slab[step],
-                        x[first + step],
-                        type,
-                        step > 0 or not scales_as_it_goes,
-                    )
+            for step, i in product(range(steps_per_group), mma_tiles):
+                accumulate = step > 0 or not promotes
+                wgmma.mma_async(partials[i], operands[i][step], x[first + step], type, accumulate)
             wgmma.commit_group()
-            if scales_as_it_goes:
-                scales = [
-                    pipeline.scales(tile, i, k + first * MMA_K, rows) for i in range(shape.slabs)
-                ]
+            if promotes:
+                scales = [pipeline.scales(tile, i, k + first * MMA_K, rows) for i in mma_tiles]
                 wgmma.wait_group(0)
-                for total, held, scale in zip(acc, partials, scales, strict=True):
-                    total.value = fma(wgmma.fence_operand(held.value), scale, total.value)
+                for i in mma_tiles:
+                    acc[i].promote(wgmma.fence_operand(partials[i].value), scales[i])
             else:
                 wgmma.wait_group(1)
             if first == 0:
                 with when(previous.value >= 0):
-                    pipeline.release(previous.value)
+                    pipeline.consumer_release(previous.value)
         previous.value = pipeline.stage.value
         pipeline.advance()
     wgmma.wait_group(0)
     with when(previous.value >= 0):
-        pipeline.release(previous.value)
+        pipeline.consumer_release(previous.value)
 
-    values = [wgmma.fence_operand(total.value) for total in acc]
+    values = [wgmma.fence_operand(each.value) for each in acc]
     if interval == promotion.ONCE:
-        return [x * pipeline.scales(tile, i, work.k_start, rows) for i, x in enumerate(values)]
+        return [values[i] * pipeline.scales(tile, i, work.k_start, rows) for i in mma_tiles]
     return values
 
 
-class _Slab:
-    """64 rows of weights in the current stage, as A operands."""
+class _Weights:
+    """The 64 rows of weights that one MMA tile has in the current stage."""
 
-    def __init__(self, pipeline: Pipeline, tile: Tile, type: Type, slab: int, k: Value) -> None:
-        self._boxes, self._type, stage = pipeline.b, type, pipeline.stage.value
-        self._place = pipeline.memory(stage)[1], pipeline.slab_start(slab)
-        self._tile = cache(partial(pipeline.weight_tile, tile, stage, slab, k))
+    def __init__(self, pipeline: Pipeline, tile: Tile, type: Type, mma_tile: int, k: Value) -> None:
+        self._b, self._type, stage = pipeline.b, type, pipeline.stage.value
+        self._start = pipeline.smem(stage)[1], pipeline.mma_tile_start(mma_tile)
+        self._tile = cache(partial(pipeline.weight_tile, tile, stage, mma_tile, k))
 
     def operands(self, steps: range) -> list[Value] | list[SmemDescriptor]:
-        if isinstance(self._boxes, DenseStage):
-            return self._boxes.operands(*self._place)[steps.start : steps.stop]
-        if not self._boxes.kind.transposed:
-            return [wgmma.fence_operand(self._tile(step // 4).fragment(step % 4)) for step in steps]
-        # Each step has a stored tile of its own, of which each warp wants other columns.
-        tiles, fragments = (
-            [self._tile(step) for step in steps],
-            Variable(0, self._type.x(8 * len(steps))),
-        )
+        """Gives the A operand of each of these MMAs: a descriptor, or a dequantized fragment."""
+        if isinstance(self._b, DenseStage):
+            return self._b.descriptors(*self._start)[steps.start : steps.stop]
+        if not self._b.kind.transposed:
+            return [wgmma.fence_operand(self._tile(i // 4).fragment(i % 4)) for i in steps]
+        # Each step has a packed tile of its own, of which each warp wants other columns.
+        tiles = [self._tile(step) for step in steps]
+        fragments = Variable(0, self._type.x(8 * len(steps)))
         for warp in range(4):
             with when(wave() % 4 == warp):
                 fragments.value = vector([tile.transposed_fragment(warp) for tile in tiles])
         return [wgmma.fence_operand(fragment) for fragment in fragments.value.split(8)]
+
+
+def _stage(config: Config, x: DenseKind, b: Kind) -> tuple[OperandStage, OperandStage]:
+    activations = DenseStage("x", x, config.block_m, config.block_k)
+    if isinstance(b, PackedKind):
+        return activations, PackedStage("b", b, config.block_n, config.block_k)
+    return activations, DenseStage("b", b, config.block_n, config.block_k)
+
+
+# Preconditions and plans
+
+
+def supports(backend: GpuBackend, problem: Problem) -> Inputs | None:
+    """Gives the inputs for this kernel, if it can run the problem."""
+    if "wgmma" in backend.gpu.target.features and tma_can_load(problem.b):
+        return Inputs.of(backend, problem, k_major=False)
+    return None
+
+
+def plans(backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
+    """Gives a few plans of distinct tiles, the one with the fewest estimated cycles first."""
+    if inputs := supports(backend, problem):
+        distinct: dict[tuple[int, ...], tuple[Config, int]] = {}
+        for config, slices in sorted(_configs(inputs), key=lambda x: _cycles(inputs, *x)):
+            distinct.setdefault((*config[:2], config.cluster_k, slices), (config, slices))
+        for config, slices in list(distinct.values())[:_OFFERED_PLANS]:
+            plan = partial(_plan, inputs, config)
+            if slices == 1:
+                yield plan(problem)
+            else:
+                yield split_k.split_k(backend, problem, slices, plan, inputs.workspace)
+
+
+def rows_at_a_time(backend: GpuBackend, problem: Problem) -> int:
+    """Divides M into equal parts, for each of which the pre-pass's copy fits the workspace."""
+    a, inputs = problem.a, None if problem.batch else supports(backend, problem)
+    if not inputs or inputs.workspace <= MAX_WORKSPACE or (isinstance(a, Packed) and a.transposed):
+        return problem.m
+    block_rows = a.layout.format.block_rows if isinstance(a, Packed) else 1
+    multiple = math.lcm(256, PANEL * (block_rows % MAX_EXTENT or 1))
+    most = max(MAX_WORKSPACE // (inputs.workspace // problem.m) // multiple, 1) * multiple
+    return round_up(ceil_div(problem.m, ceil_div(problem.m, most)), multiple)
+
+
+def _plan(inputs: Inputs, config: Config, problem: Problem) -> Plan:
+    """`problem` is the inputs' own, or its split-K slices."""
+    gpu, x = inputs.backend.gpu, inputs.x.broadcast(problem.a.shape)
+    x_stage, b_stage = _stage(config, inputs.x_kind, problem.b.kind)
+    key = KernelKey(kernel, (gpu, problem.kind, inputs.x_kind, inputs.dequants(), config))
+    launch = persistent_launch(gpu, key, problem, config, x_stage.maps(x) | b_stage.maps(problem.b))
+    m, n, cluster = config.block_m, config.block_n, config.cluster_k
+    summary = f"wgmma in {inputs.type}, tiles of {m} x {n}, {config.stages} stages"
+    return inputs.plan(
+        f"many_rows {m}x{n}" + f" cluster {cluster}" * (cluster > 1), summary, launch
+    )
+
+
+def _configs(inputs: Inputs) -> Iterator[tuple[Config, int]]:
+    """Gives each config that fits, with the number of split-K slices in the workspace."""
+    problem, sm_count = inputs.problem, inputs.backend.gpu.sm_count
+    is_m_major = inputs.x.kind.axis != COLUMNS or (
+        isinstance(problem.a, Packed) and problem.a.transposed
+    )
+    least, most = 64 if is_m_major else 16, _most_accumulators(inputs)
+    for block_m, block_n, consumers in _TILES:
+        # A third consumer halves the registers that the accumulators can have.
+        size = block_m * block_n // (consumers * MMA_M) * (consumers - 1)
+        is_too_large = block_m >= 2 * likely_rows(problem) or size > most
+        if block_m < least or (is_too_large and size != least):
+            continue
+        if block_m > 64 and block_m % 64 and (is_m_major or problem.d.kind.axis != COLUMNS):
+            continue  # A TMA box along M is one swizzle atom, of 64 elements.
+        atoms = 1 if size > 128 or most < 128 else 2 if size > 64 else 4
+        tiles = count_tiles(problem, block_m, block_n)
+        for cluster_k, slices in _SPLITS:
+            ways = cluster_k * slices
+            has_room = tiles * ways <= (sm_count if cluster_k < 3 else sm_count * 3 // 4)
+            can_slice = slices == 1 or (
+                len(problem.batch) < MAX_BATCH_RANK
+                and split_k.can_split(problem, slices, inputs.workspace)
+            )
+            if ways == 1 or (has_room and can_slice and problem.k >= 256 * ways):
+                # Two small blocks on an SM hide each other's waits.
+                is_paired = ways == 1 and tiles > sm_count and consumers == 2 and size <= most // 4
+                block_k = min(atoms, 4 >> is_paired) * SWIZZLE_BYTES // inputs.type.size
+                config = Config(
+                    block_m, block_n, block_k, consumers, 0, cluster_k, 0, 1 + is_paired
+                )
+                if found := _deepest(inputs, config, slices):
+                    yield found, slices
+
+
+def _deepest(inputs: Inputs, config: Config, slices: int) -> Config | None:
+    """Halves `block_k`, down to one swizzle atom, until three stages fit."""
+    problem, block_k = inputs.problem, config.block_k
+    if slices > 1:
+        problem, block_k = split_k.slices_of(problem, slices), min(block_k, split_k.SLICE_MULTIPLE)
+    while True:
+        config = config._replace(block_k=block_k)
+        stage = _stage(config, inputs.x_kind, problem.b.kind)
+        found = fitted(inputs.backend.gpu, problem, config, stage)
+        if (found and found.stages >= 3) or block_k * inputs.type.size == SWIZZLE_BYTES:
+            return found
+        block_k //= 2
+
+
+def _most_accumulators(inputs: Inputs) -> int:
+    """Gives the most for block_m * mma_tiles. Promotion and looked-up scales take registers too."""
+    b, dequants = inputs.problem.b, inputs.dequants()
+    interval = promotion.interval(inputs.problem.kind, dequants)
+    if dequants[0] and not dequants[0].folds and interval != promotion.ONCE:
+        return 64 if interval and interval >= 64 else 32
+    has_odd_blocks = isinstance(b, Packed) and b.layout.format.block_length % 16
+    return 256 if interval is None and not has_odd_blocks else 128
+
+
+def _cycles(inputs: Inputs, config: Config, slices: int) -> float:
+    """Estimates the time. The constants were fitted on an H100 and an H200."""
+    problem, sm_count, ways = inputs.problem, inputs.backend.gpu.sm_count, config.cluster_k * slices
+    waves = ceil_div(count_tiles(problem, config.block_m, config.block_n) * ways, sm_count)
+    bits = problem.b.layout.format.element.bits if isinstance(problem.b, Packed) else 4
+    area = config.block_m * config.block_n
+    per_64_of_k = math.hypot(area / 32, config.block_n * (1 + bits / 4)) + 32  # MMA and dequant
+    computing = waves * ceil_div(problem.k, 64 * ways) * per_64_of_k
+    streaming = problem.n * problem.k * bits / 8 / (16 * sm_count)  # An SM gets 16 bytes a cycle.
+    return max(computing, streaming) + waves * (area / 7 * (ways > 1)) + 8000 * (slices > 1)

@@ -7,17 +7,17 @@ from anygemm.lang import current
 
 __instructions__ = True
 
-WAIT = ptx("griddepcontrol.wait", "griddepcontrol.wait;", needs="sm_90")
+WAIT = ptx("griddepcontrol.wait", "griddepcontrol.wait;", needs="pdl")
 
 
 def launch_dependents() -> None:
     """Lets the next kernel start. Its own `wait` still lasts until this one has ended."""
-    if "sm_90" in current().target.features:
+    if "pdl" in current().target.features:
         name = "griddepcontrol.launch_dependents"
-        ptx(name, f"{name};", needs="sm_90").issue()
+        ptx(name, f"{name};", needs="pdl").issue()
 
 
 def wait() -> None:
     """Waits for earlier kernels, as a thread must before it touches global memory."""
-    if "sm_90" in current().target.features:
+    if "pdl" in current().target.features:
         WAIT.issue()

@@ -1,4 +1,4 @@
-"""The instructions of Ampere and newer."""
+"""The instructions of Ampere, and a few plain ones that later chips added."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from anygemm.lang.trace import current
 from anygemm.lang.types import (
     Type,
     bf16,
+    f8,
     f16,
     f32,
     f64,
@@ -20,7 +21,6 @@ from anygemm.lang.types import (
     i8,
     i32,
     shared_address,
-    u8,
     u16,
     u32,
 )
@@ -28,8 +28,7 @@ from anygemm.lang.values import Index, Value
 
 __instructions__ = True
 
-PTX_TYPES = {bf16: "bf16", f16: "f16", f32: "f32", f64: "f64", i8: "s8", i32: "s32", u8: "e4m3"}
-"""Unsigned bytes only ever hold E4M3 here."""
+PTX_TYPES = {bf16: "bf16", f16: "f16", f32: "f32", f64: "f64", i8: "s8", i32: "s32", f8: "e4m3"}
 
 _QUADS = (Mode(4, columns=2), Mode(8, rows=1))
 ACC_LAYOUT = LaneLayout(_QUADS, (Mode(2, columns=1), Mode(2, rows=8)))
@@ -50,7 +49,7 @@ def ptx(
 
 
 def operand_layouts(type: Type) -> tuple[LaneLayout, LaneLayout]:
-    """16 and 8 rows of 32 bytes. A lane holds words, 16 bytes and 8 rows apart."""
+    """Gives the layouts of `mma.sync`'s A and B fragments: 16 and 8 rows of 32 bytes."""
     word = 4 // type.size
     lanes = (Mode(4, columns=word), Mode(8, rows=1))
     within, far = Mode(word, columns=1), Mode(2, columns=4 * word)
@@ -88,13 +87,13 @@ def ldmatrix(row: Pointer, count: int, transposed: bool = False) -> Value:
 
 
 def movmatrix(pair: Value) -> Value:
-    """Of 8 x 8 16-bit values, held as `ldmatrix` gives them."""
+    """Transposes 8 x 8 16-bit values, held as `ldmatrix` gives them."""
     text = "movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;"
     return ptx("movmatrix", text, [pair.type], [pair.type])(pair)
 
 
 def prmt(low: Value, high: Value, picks: Sequence[int] | Value) -> Value:
-    """Four of the eight bytes of two words. A word has its picks in its lowest four nibbles."""
+    """Picks four of the eight bytes of two words. A `Value` has its picks in four nibbles."""
     selector = picks if isinstance(picks, Value) else sum(x << 4 * i for i, x in enumerate(picks))
     return Instruction("prmt", (u32,), (u32,) * 3, Intrinsic("llvm.nvvm.prmt"), "sm_80")(
         low, high, selector
@@ -102,14 +101,14 @@ def prmt(low: Value, high: Value, picks: Sequence[int] | Value) -> Value:
 
 
 def lop3_select(mask: Index, ones: Value, zeros: Value) -> Value:
-    """From `ones` where the mask is set, else from `zeros`. LLVM would make two steps of it."""
+    """Takes `ones` where the mask is set, and else `zeros`. LLVM would use two instructions."""
     text = "lop3.b32 %0, %2, %3, %1, 0xE4;"
     select = Instruction("select_bits", (u32,), (u32,) * 3, Assembly(text), "sm_80", pure=True)
     return select(mask, ones, zeros)
 
 
 def set_gt_bf16x2(pair: Value, limits: Value) -> Value:
-    """A mask of the halves whose bfloat16 is the greater. LLVM would compare them one by one."""
+    """Gives a mask of the halves that exceed their limit. LLVM would compare them one by one."""
     text = "set.gt.u32.bf16x2 %0, %1, %2;"
     return Instruction("set.gt", (u32,), (u32, u32), Assembly(text), "sm_90", pure=True)(
         pair, limits
@@ -117,7 +116,7 @@ def set_gt_bf16x2(pair: Value, limits: Value) -> Value:
 
 
 def cvt_e4m3x2(low: Value, high: Value) -> Value:
-    """Two codes in 16 bits: nearest-even, saturating."""
+    """Rounds two floats to E4M3 codes in 16 bits: to nearest even, saturating."""
     text = "cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;"
     return Instruction("cvt.e4m3x2", (u16,), (f32, f32), Assembly(text), "sm_90", pure=True)(
         low, high
@@ -138,7 +137,7 @@ def cp_async_commit() -> None:
 
 
 def cp_async_wait(pending: int) -> None:
-    """Until at most that many of this warp's groups are still on their way."""
+    """Waits until at most `pending` of this warp's groups are still on their way."""
     ptx("cp.async.wait_group", f"cp.async.wait_group {pending};", settings=(pending,)).issue()
     syncwarp()
 
@@ -148,7 +147,7 @@ def syncwarp() -> None:
 
 
 def prefetch(start: Pointer, size: Index) -> None:
-    """Into L2, where the chip can. It is coherent, so it need not wait for earlier kernels."""
-    if "sm_90" in current().target.features:
+    """Prefetches into L2, if the chip can. L2 is coherent, so this may precede the PDL wait."""
+    if "tma" in current().target.features:
         text = "cp.async.bulk.prefetch.L2.global [%0], %1;"
         ptx("prefetch", text, [], [global_address, i32], needs="sm_90").issue(start, size)

@@ -15,9 +15,9 @@ from anygemm.lang.values import Index, Value
 __instructions__ = True
 
 SWIZZLE_BYTES = 128
-"""A swizzled tile has lines this long, whose 16-byte pieces are permuted by the line's number."""
+"""The length of a row of a swizzle atom, whose 16-byte chunks are permuted by the row's number."""
 
-_ptx = partial(ptx, needs="sm_90")
+_ptx = partial(ptx, needs="tma")
 
 
 # Mbarriers
@@ -33,7 +33,7 @@ class Mbarriers:
     def allocate(cls, count: int) -> Mbarriers:
         return cls(shared(u64, count))
 
-    def initialise(self, which: Index, arrivals: int) -> None:
+    def init(self, which: Index, arrivals: int) -> None:
         text = "mbarrier.init.shared::cta.b64 [%0], %1;"
         _ptx("mbarrier.init", text, [], [shared_address, i32]).issue(self.start + which, arrivals)
 
@@ -46,7 +46,7 @@ class Mbarriers:
         _ptx("mbarrier.arrive", text, [], [shared_address]).issue(self.start + which)
 
     def wait(self, which: Index, phase: Index) -> None:
-        """Until the phase of that parity is over."""
+        """Waits until the phase of that parity is over."""
         test = "mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;"
         text = f"{{ .reg .pred over; again: {test} @!over bra again; }}"
         _ptx("mbarrier.wait", text, [], [shared_address, i32]).issue(self.start + which, phase)
@@ -63,17 +63,17 @@ def fence_proxy_async() -> None:
 
 
 def named_barrier(number: Index, threads: int) -> None:
-    """Number 0 is the whole block's."""
+    """Synchronizes some of the block's threads. Barrier 0 belongs to the whole block."""
     _ptx("bar.sync", f"bar.sync %0, {threads};", [], [i32], settings=(threads,)).issue(number)
 
 
 def cluster_barrier() -> None:
-    """For all threads of the cluster that have not ended."""
+    """Synchronizes all threads of the cluster that have not ended."""
     _ptx("barrier.cluster", "barrier.cluster.arrive; barrier.cluster.wait;").issue()
 
 
 def ld_shared_cluster(place: Pointer, rank: Index) -> Value:
-    """16 bytes from the same place in the shared memory of a block of this cluster."""
+    """Loads 16 bytes from the same address in the shared memory of a block of this cluster."""
     load = f"ld.shared::cluster.v4.{PTX_TYPES[place.type]} {{%0}}, [there];"
     text = f"{{ .reg .b32 there; mapa.shared::cluster.u32 there, %1, %2; {load} }}"
     return _ptx("ld.shared::cluster", text, [place.type.x(4)], [shared_address, i32])(place, rank)
@@ -90,7 +90,7 @@ class TensorMap(NamedTuple):
     element_bytes: int
     extents: tuple[int, ...]
     strides: tuple[int, ...]
-    """In bytes, of every axis but the first."""
+    """The stride in bytes of every axis but the first."""
     box: tuple[int, ...]
     swizzled: bool
 
@@ -124,11 +124,11 @@ def store(source: Pointer, map: Value, at: Sequence[Index]) -> None:
 
 
 def wait_for_stores() -> None:
-    """Of this thread's `store` calls."""
+    """Waits until this thread's TMA stores have read their shared memory."""
     _ptx("tensor.wait", "cp.async.bulk.wait_group.read 0;").issue()
 
 
 def stmatrix(row: Pointer, words: Value, transposed: bool) -> None:
-    """The inverse of `ldmatrix`, for four."""
+    """Stores four 8 x 8 matrices, as the inverse of `ldmatrix`."""
     text = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 [%0], {{%1}};"
     _ptx("stmatrix", text, [], [shared_address, u32.x(4)], settings=(transposed,)).issue(row, words)

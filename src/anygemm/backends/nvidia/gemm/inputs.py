@@ -1,0 +1,82 @@
+"""Brings the activations, "x", into a form that TMA or `cp.async` can read."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from anygemm.backends import conversions
+from anygemm.backends.gpu.backend import GpuBackend
+from anygemm.backends.nvidia.dequant import fragments, prepass
+from anygemm.backends.nvidia.dequant.fragments import MMA_K
+from anygemm.backends.nvidia.gemm.sm90_loads import suits_tma
+from anygemm.common.scaling import Dequant, half_type, plain_dequant
+from anygemm.common.scheduler import Dequants
+from anygemm.formats import dtypes
+from anygemm.lang import COLUMNS, Type, bf16, i8, round_up
+from anygemm.problem.gemm import Problem
+from anygemm.problem.operand import Dense, DenseKind, Packed, PackedKind
+from anygemm.runtime.plan import Launch, Plan
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A problem whose B is the weights. X is its A, or else a pre-pass's dense copy of A."""
+
+    backend: GpuBackend
+    problem: Problem
+    type: Type
+    """The type of the MMA's operands."""
+    x: Dense
+    prepass: tuple[Launch, ...] = ()
+    workspace: int = 0
+    x_dequant: Dequant | None = None
+
+    @classmethod
+    def of(cls, backend: GpuBackend, problem: Problem, k_major: bool) -> Inputs | None:
+        """Gives None if no MMA type holds both operands. Without `k_major`, x may be M-major."""
+        a, b = problem.a, problem.b
+        type = i8 if problem.acc_dtype == dtypes.int32 else half_type(a.kind, b.kind, MMA_K)
+        if type is None or problem.is_complex or not problem.k:
+            return None
+        if (isinstance(a, Packed) and type != bf16) or (
+            isinstance(b, Dense) and b.dtype != type.dtype
+        ):
+            return None
+        if isinstance(a, Dense) and a.dtype == type.dtype and suits_tma(a):
+            may_be_m_major = not k_major and type.size == 2 and problem.m >= 64
+            if a.kind.axis == COLUMNS or may_be_m_major:
+                return cls(backend, problem, type, a)
+
+        a = a.without_repeats
+        padded = Dense.in_workspace((*a.shape[:-1], round_up(problem.k, 16)), type.dtype)
+        x = replace(padded, shape=a.shape)
+        if isinstance(a, Dense):
+            dequant, copy = None, conversions.copy(backend, a, x)
+        elif a.transposed:
+            dequant = plain_dequant(a.kind, type)
+            folds = bool(dequant and dequant.folds)
+            copy = conversions.dequantize(backend, a, x, block_scales=folds, tensor_scale=False)
+        else:
+            dequant = fragments.dequant(a.kind, type)
+            copy = prepass.launch(backend.gpu, a, x, dequant)
+        size = math.prod(padded.shape) * type.size
+        return cls(backend, problem, type, x.broadcast(problem.a.shape), (copy,), size, dequant)
+
+    @property
+    def x_kind(self) -> DenseKind:
+        return self.x.kind._replace(aligned=True)
+
+    def dequants(self, may_fold: bool = True) -> Dequants:
+        b = self.problem.b.kind
+        of_b = fragments.dequant(b, self.type, may_fold) if isinstance(b, PackedKind) else None
+        return self.x_dequant, of_b
+
+    def plan(self, name: str, summary: str, launch: Launch) -> Plan:
+        note = f"; activations first copied to {self.type}" if self.prepass else ""
+        return Plan(name, summary + note, (*self.prepass, launch), self.workspace)
+
+
+def likely_rows(problem: Problem) -> int:
+    """Gives the most rows that are likely to meet the same weights. Groups are seldom even."""
+    return min(problem.rows_together * 2, problem.m) if problem.sizes else problem.m
