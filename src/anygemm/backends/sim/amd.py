@@ -129,7 +129,7 @@ def _pieces(
 def _read(wave: Wave, words: Array, offset: Array, scalar_offset: Array, size: int) -> Array:
     addresses, inside = _pieces(wave, words, offset, scalar_offset, size)
     data = np.zeros((*inside.shape, min(size, 4)), np.uint8)
-    data[inside] = wave.blocks.memory.read(addresses[inside], min(size, 4))
+    data[inside] = wave.memory.read(addresses[inside], min(size, 4))
     return data.reshape(-1, size)
 
 
@@ -145,7 +145,7 @@ def _store(
 ) -> None:
     addresses, inside = _pieces(wave, words, offset, scalar_offset, op.operands[0].type.size)
     data = as_bytes(wave.spread(value)[wave.active()]).reshape(*inside.shape, -1)
-    wave.blocks.memory.write(addresses[inside], data[inside])
+    wave.memory.write(addresses[inside], data[inside])
 
 
 def _add(

@@ -26,10 +26,15 @@ Model = Callable[..., Any]
 _EVERY_LANE = np.ones((1, 1, 1), bool)
 _SHARED_BYTES_AT_ONCE = 2 << 20
 _LANES_AT_ONCE = 1 << 16
+_ALIASES = frozenset({"read", "shuffle", "vector", "view", "fence_operand"})
+"""These operations give registers another name, and write none."""
+
+CLOCK, PDL_WAIT, PROXY_FENCE, MBARRIER_INIT_FENCE = _EVENTS = range(4)
+"""The rows of `Wave.seen`."""
 
 
 class SimulationError(RuntimeError):
-    """A kernel raced, hung, or touched memory that is not its own."""
+    """A kernel raced, hung, left out a fence, or touched memory that is not its own."""
 
 
 def simulate(
@@ -71,6 +76,7 @@ class Blocks:
         self.memory, self.models = memory, models
         self.wave_count = kernel.threads // kernel.target.wave_size
         self.shared = SharedMemory(len(numbers), kernel.shared_bytes, self.wave_count)
+        self.uses_pdl = any(_name(op).startswith("griddepcontrol.") for op in kernel.walk())
         self.running = set(range(self.wave_count))
         self.meetings: dict[Any, list[Wave]] = {}
         self.state: dict[str, Any] = {}
@@ -113,8 +119,12 @@ class Wave:
         self._threads: Array = (
             np.arange(self.shape[1], dtype=np.int32)[None, :, None] + number * self.shape[1]
         )
-        self.clock = np.zeros(blocks.wave_count, np.uint32)
+        self.seen = np.zeros((len(_EVENTS), blocks.wave_count), np.uint32)
+        """Each wave's latest time, and that of its last fences, as barriers have told this one."""
+        self.clock = self.seen[CLOCK]
         self.clock[number] = 1
+        self.unfenced: dict[int, Op] | None = None
+        """The writer of each register written since the last `wgmma.fence`, if there was one."""
         self.state: dict[str, Any] = {}
         """For the models."""
         self._known: dict[int, tuple[list[Any], Array]] = {}
@@ -126,6 +136,8 @@ class Wave:
     def execute(self, body: list[Op]) -> Waiting:
         values, known = self.values, self._known
         for op in body:
+            if self.unfenced is not None:
+                _track_write(op, self.unfenced)
             operands = [values[register[0]] for register in op.operands]
             if op.name in OPERATIONS:
                 number = op.results[0][0]
@@ -145,6 +157,18 @@ class Wave:
                 yield from result
 
     # What models use
+
+    @property
+    def memory(self) -> GlobalMemory:
+        """Global memory, which under PDL is the previous kernel's until the wait."""
+        if self.blocks.uses_pdl and not self.seen[PDL_WAIT].any():
+            raise Fault("access to global memory under PDL; a griddepcontrol.wait is missing")
+        return self.blocks.memory
+
+    def record(self, event: int) -> None:
+        """Notes a fence, which covers this wave's accesses so far and no later ones."""
+        self.seen[event, self.number] = self.clock[self.number]
+        self.clock[self.number] += 1
 
     def spread(self, x: Array) -> Array:
         return spread(x, self.shape)
@@ -186,8 +210,10 @@ class Wave:
     def read_shared(self, places: Places, at: int | None = None) -> Array:
         return self.blocks.shared.read(places, self.number, self.clock, at)
 
-    def write_shared(self, places: Places, data: Array, at: int | None = None) -> None:
-        self.blocks.shared.write(places, data, self.number, self.clock, at)
+    def write_shared(
+        self, places: Places, data: Array, at: int | None = None, by_tma: bool = False
+    ) -> None:
+        self.blocks.shared.write(places, data, self.number, self.clock, at, by_tma)
 
     def meet(self, key: Any, expected: Callable[[], int]) -> Waiting:
         """Waits for that many waves. Afterwards each knows all that the others did."""
@@ -198,9 +224,9 @@ class Wave:
         yield lambda: meetings.get(key) is not present or len(present) >= expected()
         if meetings.get(key) is present:
             del meetings[key]
-            known = np.max([wave.clock for wave in present], axis=0)
+            seen = np.max([wave.seen for wave in present], axis=0)
             for wave in present:
-                wave.clock[:] = known
+                wave.seen[:] = seen
                 wave.clock[wave.number] += 1
 
     # Control
@@ -271,7 +297,7 @@ class Wave:
         if op.operands[0].type.kind == "shared":
             data = self.read_shared(self.blocks.shared.places(where[0], addresses, size))
         else:
-            data = self.blocks.memory.read(addresses, size)
+            data = self.memory.read(addresses, size)
         return self.scattered(where, data, type)
 
     def op_store(self, op: Op, address: Array, value: Array) -> None:
@@ -280,7 +306,7 @@ class Wave:
         if op.operands[0].type.kind == "shared":
             self.write_shared(self.blocks.shared.places(where[0], addresses, size), data)
         else:
-            self.blocks.memory.write(addresses, data)
+            self.memory.write(addresses, data)
 
     def op_atomic(self, op: Op, address: Array, value: Array) -> Array:
         if op.operands[0].type.kind == "shared":
@@ -298,16 +324,12 @@ class Wave:
         left = np.arange(len(addresses))
         while left.size:
             now = left[np.unique(addresses[left], return_index=True)[1]]
-            found[now] = self.blocks.memory.read(addresses[now], terms.itemsize).view(terms.dtype)[
-                :, 0
-            ]
+            found[now] = self.memory.read(addresses[now], terms.itemsize).view(terms.dtype)[:, 0]
             new = combine(found[now], terms[now])
-            self.blocks.memory.write(addresses[now], as_bytes(new[:, None]))
+            self.memory.write(addresses[now], as_bytes(new[:, None]))
             left = np.setdiff1d(left, now)
             if operation == "max":
-                held = self.blocks.memory.read(addresses[left], terms.itemsize).view(terms.dtype)[
-                    :, 0
-                ]
+                held = self.memory.read(addresses[left], terms.itemsize).view(terms.dtype)[:, 0]
                 found[left], left = held, left[terms[left] > held]
         return as_bytes(found[:, None])
 
@@ -318,6 +340,22 @@ class Wave:
         if (starts & op.detail - 1).any():
             raise Fault(f"access that is not aligned to {op.detail} bytes")
         return where, starts
+
+
+def _name(op: Op) -> str:
+    return str(op.detail.name) if op.name == "instruction" else op.name
+
+
+def _track_write(op: Op, writers: dict[int, Op]) -> None:
+    if op.name == "write":
+        variable, value = op.operands
+        writers[variable.number] = writers.get(value.number, op)
+    elif _name(op) in _ALIASES:
+        for operand in op.operands:
+            if operand.number in writers:
+                writers[op.results[0].number] = writers[operand.number]
+    elif op.results:
+        writers[op.results[0].number] = op
 
 
 @cache

@@ -102,6 +102,7 @@ class SharedMemory:
         self._size, self._pitch = size, size + -size % _WIDEST
         self._data = np.full(blocks * self._pitch, _POISON, np.uint8)
         self._writer = np.zeros(self._data.size, np.uint8)
+        self._by_tma = np.zeros(self._data.size, bool)
         self._written_at = np.zeros(self._data.size, np.uint32)
         self._read_at = np.zeros((waves, self._data.size), np.uint32)
         self._last_read = [0] * waves
@@ -119,7 +120,7 @@ class SharedMemory:
         return places.get(self._data)
 
     def write(
-        self, places: Places, data: Array, wave: int, clock: Array, at: int | None = None
+        self, places: Places, data: Array, wave: int, clock: Array, at: int | None, by_tma: bool
     ) -> None:
         self._check_writes(places, clock, "write to")
         for reader, times in enumerate(self._read_at):
@@ -133,6 +134,7 @@ class SharedMemory:
                 )
         places.set(self._data, data)
         places.set(self._writer, wave)
+        places.set(self._by_tma, by_tma)
         places.set(self._written_at, at or clock[wave])
         if (places.get(self._data) != data).any():
             raise Fault("race: lanes write different values to one place in shared memory (LDS)")
@@ -140,6 +142,17 @@ class SharedMemory:
     def complete(self, places: Places, wave: int, clock: Array, is_write: bool) -> None:
         """An access that was in flight has been waited for."""
         places.set(self._written_at if is_write else self._read_at[wave], clock[wave])
+
+    def check_proxy_fence(self, places: Places, fenced: Array) -> None:
+        """The async proxy sees an ordinary write only if its wave has fenced since."""
+        if not (by_tma := places.get(self._by_tma)).all():
+            writers = places.get(self._writer)
+            unfenced = writers[~by_tma & (places.get(self._written_at) > fenced.take(writers))]
+            if unfenced.size:
+                raise Fault(
+                    f"the async proxy reads shared memory that wave {unfenced[0]} wrote; "
+                    "a fence.proxy.async is missing after the write, before the barrier"
+                )
 
     def _check_writes(self, places: Places, clock: Array, access: str) -> Array:
         times = places.get(self._written_at)

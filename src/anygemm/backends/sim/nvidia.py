@@ -9,7 +9,17 @@ import numpy as np
 from anygemm.backends.nvidia.ptx.sm80 import operand_layouts
 from anygemm.backends.nvidia.ptx.tma import SWIZZLE_BYTES, TensorMap
 from anygemm.backends.nvidia.ptx.wgmma import acc_layout
-from anygemm.backends.sim.machine import Model, Waiting, Wave, accumulate, matrix_of, matrix_product
+from anygemm.backends.sim.machine import (
+    MBARRIER_INIT_FENCE,
+    PDL_WAIT,
+    PROXY_FENCE,
+    Model,
+    Waiting,
+    Wave,
+    accumulate,
+    matrix_of,
+    matrix_product,
+)
 from anygemm.backends.sim.memory import IN_FLIGHT, Array, Fault, Places
 from anygemm.backends.sim.values import as_bytes, joined
 from anygemm.formats import e4m3
@@ -29,6 +39,13 @@ def _lines(wave: Wave, blocks: Array, addresses: Array) -> Places:
     if (addresses % 16).any():
         raise Fault("access that is not aligned to 16 bytes")
     return wave.blocks.shared.places(blocks, addresses, 16)
+
+
+def _read_async(wave: Wave, places: Places) -> Array:
+    """Starts a read of shared memory through the async proxy."""
+    data = wave.read_shared(places, IN_FLIGHT)
+    wave.blocks.shared.check_proxy_fence(places, wave.seen[PROXY_FENCE])
+    return data
 
 
 def _in_cluster(wave: Wave, blocks: Array, rank: Any) -> Array:
@@ -99,11 +116,28 @@ def _shared_operand(wave: Wave, descriptor: Array, rows: Array, dtype: Any, turn
     addresses = _swizzled(start + offsets) if is_swizzled else start + offsets
     places = wave.blocks.shared.places(running[:, None, None], addresses, size)
     wave.state.setdefault("wgmma", [[]])[-1].append(places)
-    return np.asarray(wave.read_shared(places, IN_FLIGHT).view(dtype)[..., 0])
+    return _read_async(wave, places).view(dtype)[..., 0]
+
+
+def _wgmma_fence(wave: Wave, op: Op) -> None:
+    wave.unfenced = {}
+
+
+def _check_wgmma_fence(wave: Wave, op: Op, a_in_registers: bool) -> None:
+    if wave.unfenced is None:
+        raise Fault("a wgmma.fence is missing before the warpgroup's first wgmma")
+    acc_writer, a_writer = (wave.unfenced.get(x.number) for x in op.operands[:2])
+    if acc_writer and acc_writer.name == "instruction" and acc_writer.detail.name == "wgmma":
+        # Only wgmmas of one shape may chain on an accumulator.
+        acc_writer = None if acc_writer.results[0].type == op.results[0].type else acc_writer
+    if writer := acc_writer or (a_in_registers and a_writer):
+        what, (file, line) = "accumulator" if acc_writer else "A fragment", writer.line
+        raise Fault(f"a wgmma.fence is missing after the write to the {what} at {file}:{line}")
 
 
 def _wgmma(wave: Wave, op: Op, acc: Array, a: Array, b: Array) -> Array:
     type, adds, *turned = op.detail.settings
+    _check_wgmma_fence(wave, op, a_in_registers=len(turned) == 1)
     running, columns = wave.whole_blocks(), 2 * acc.shape[2]
     dtype = np.dtype("float8_e4m3fn") if type == u8 else type.dtype
     right = _shared_operand(wave, b, np.arange(columns), dtype, turned[-1])
@@ -142,7 +176,7 @@ def _copy_async(wave: Wave, op: Op, target: Array, source: Array, valid: Array) 
     if (sources % size).any() or (targets % size).any():
         raise Fault(f"access that is not aligned to {size} bytes")
     inside, data = np.arange(size) < sizes[:, None], np.zeros((len(blocks), size), np.uint8)
-    data[inside] = wave.blocks.memory.read((sources[:, None] + np.arange(size))[inside], 1)[:, 0]
+    data[inside] = wave.memory.read((sources[:, None] + np.arange(size))[inside], 1)[:, 0]
     places = wave.blocks.shared.places(blocks, targets, size)
     wave.write_shared(places, data, IN_FLIGHT)
     wave.state.setdefault("cp.async", [[]])[-1].append(places)
@@ -152,16 +186,17 @@ def _copy_async(wave: Wave, op: Op, target: Array, source: Array, valid: Array) 
 
 
 class _Barriers:
-    def __init__(self, blocks: int, waves: int) -> None:
-        shape = blocks, _MAX_BARRIERS
+    def __init__(self, wave: Wave) -> None:
+        shape = wave.shape[0], _MAX_BARRIERS
+        self.init_wave, self.init_time = np.zeros((2, *shape), np.uint32)
         self.expected, self.missing, self.bytes, self.phase = np.zeros((4, *shape), np.int64)
-        self.gathering, self.published = np.zeros((2, *shape, waves), np.uint32)
+        self.gathering, self.published = np.zeros((2, *shape, *wave.seen.shape), np.uint32)
 
     @classmethod
     def of(cls, wave: Wave) -> _Barriers:
         state = wave.blocks.state
         if "mbarrier" not in state:
-            state["mbarrier"] = cls(wave.shape[0], wave.blocks.wave_count)
+            state["mbarrier"] = cls(wave)
         found: _Barriers = state["mbarrier"]
         return found
 
@@ -173,7 +208,7 @@ class _Barriers:
         np.add.at(self.bytes, at, bytes)
         if (self.missing[at] < 0).any():
             raise Fault("more arrivals at an mbarrier than it was set up for")
-        self.gathering[at] = np.maximum(self.gathering[at], wave.clock)
+        self.gathering[at] = np.maximum(self.gathering[at], wave.seen)
         wave.clock[wave.number] += 1
         over = (self.missing == 0) & (self.bytes == 0) & (self.expected > 0)
         self.missing[over], self.published[over] = self.expected[over], self.gathering[over]
@@ -182,8 +217,9 @@ class _Barriers:
 
 def _initialise(wave: Wave, op: Op, address: Array, arrivals: Array) -> None:
     blocks, addresses, counts = _of_threads(wave, address, arrivals)
-    barriers = _Barriers.of(wave)
-    barriers.expected[blocks, addresses // 8] = barriers.missing[blocks, addresses // 8] = counts
+    barriers, at = _Barriers.of(wave), (blocks, addresses // 8)
+    barriers.expected[at] = barriers.missing[at] = counts
+    barriers.init_wave[at], barriers.init_time[at] = wave.number, wave.clock[wave.number]
 
 
 def _expect(wave: Wave, op: Op, address: Array, bytes: Array) -> None:
@@ -200,7 +236,7 @@ def _await_phase(wave: Wave, op: Op, address: Array, parity: Array) -> Waiting:
     blocks, addresses, parities = _of_threads(wave, address, parity)
     barriers, at = _Barriers.of(wave), (blocks, addresses // 8)
     yield lambda: bool((barriers.phase[at] != parities).all())
-    np.maximum(wave.clock, barriers.published[at].max(axis=0), out=wave.clock)
+    np.maximum(wave.seen, barriers.published[at].max(axis=0), out=wave.seen)
 
 
 def _team_barrier(wave: Wave, op: Op, number: Array) -> Waiting:
@@ -233,14 +269,16 @@ def _box(bound: tuple[TensorMap, int], start: int, corner: list[int]) -> tuple[A
 
 
 def _load_box(wave: Wave, op: Op, target: Array, bound: Any, barrier: Array, *at: Array) -> None:
-    size = bound[0].element_bytes
+    size, barriers = bound[0].element_bytes, _Barriers.of(wave)
+    fenced = np.maximum(wave.seen[PROXY_FENCE], wave.seen[MBARRIER_INIT_FENCE])
     for block, start, done, *corner in zip(*_of_threads(wave, target, barrier, *at), strict=True):
+        if barriers.init_time[block, done // 8] > fenced[barriers.init_wave[block, done // 8]]:
+            raise Fault("a fence.mbarrier_init or fence.proxy.async is missing after mbarrier.init")
         places, addresses, inside = _box(bound, start, corner)
         data = np.zeros((len(places), size), np.uint8)
-        data[inside] = wave.blocks.memory.read(addresses[inside], size)
-        blocks = np.array([block])
-        wave.write_shared(wave.blocks.shared.places(blocks[:, None], places, size), data)
-        _Barriers.of(wave).signal(wave, blocks, np.array([done]), 0, -data.size)
+        data[inside] = wave.memory.read(addresses[inside], size)
+        wave.write_shared(wave.blocks.shared.places(block, places, size), data, by_tma=True)
+        barriers.signal(wave, np.array([block]), np.array([done]), 0, -data.size)
 
 
 def _store_box(wave: Wave, op: Op, source: Array, bound: Any, *at: Array) -> None:
@@ -250,7 +288,7 @@ def _store_box(wave: Wave, op: Op, source: Array, bound: Any, *at: Array) -> Non
     for block, start, *corner in zip(*_of_threads(wave, source, *at), strict=True):
         offsets, addresses, inside = _box(bound, start, corner)
         places = wave.blocks.shared.places(block, offsets, bound[0].element_bytes)
-        wave.blocks.memory.write(addresses[inside], wave.read_shared(places, IN_FLIGHT)[inside])
+        wave.memory.write(addresses[inside], _read_async(wave, places)[inside])
         groups[-1].append(places)
     groups.append([])
 
@@ -285,17 +323,12 @@ MODELS: dict[str, Model] = {
     "tensor.store": _store_box,
     "tensor.wait": _wait("tensor.store", writes=False),
     "fence_operand": lambda wave, op, x: x,
-    **dict.fromkeys(
-        (
-            "bar.warp.sync",
-            "fence.proxy.async",
-            "fence.mbarrier_init",
-            "griddepcontrol.wait",
-            "griddepcontrol.launch_dependents",
-            "prefetch",
-            "setmaxnreg",
-            "wgmma.fence",
-        ),
-        _nothing,
-    ),
+    "wgmma.fence": _wgmma_fence,
+    "fence.proxy.async": lambda wave, op: wave.record(PROXY_FENCE),
+    "fence.mbarrier_init": lambda wave, op: wave.record(MBARRIER_INIT_FENCE),
+    "griddepcontrol.wait": lambda wave, op: wave.record(PDL_WAIT),
+    "griddepcontrol.launch_dependents": _nothing,
+    "bar.warp.sync": _nothing,
+    "prefetch": _nothing,
+    "setmaxnreg": _nothing,
 }
