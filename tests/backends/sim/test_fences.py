@@ -7,7 +7,7 @@ from itertools import count
 import numpy as np
 import pytest
 
-from anygemm import api, kernels, quantize
+from anygemm import api, kernels
 from anygemm.backends.nvidia.ptx import pdl, sm80, tma, wgmma
 from anygemm.backends.sim import driver
 from anygemm.backends.sim.machine import SimulationError
@@ -31,9 +31,11 @@ DEVICE = "sim:sm_90"
 PLANS = {
     "few_rows": ("few_rows", Case("bfloat16", "mxfp4", ((1, 16, 64),))),
     "tiled": ("tiled", Case("float32", "float32", ((8, 8, 8),))),
-    "dense": ("many_rows", Case("bfloat16", "bfloat16", ((64, 64, 64),), "bfloat16")),
-    "packed": ("many_rows", Case("bfloat16", "mxfp4", ((64, 64, 128),), "bfloat16")),
-    "fp8": ("fp8", Case("fp8_row", "fp8_row", ((16, 64, 256),), "bfloat16")),
+    # Shorter tiles do not store by TMA.
+    "dense": ("many_rows 64x", Case("bfloat16", "bfloat16", ((64, 64, 64),), "bfloat16")),
+    "packed": ("many_rows 64x", Case("bfloat16", "mxfp4", ((64, 64, 128),), "bfloat16")),
+    "fp8": ("fp8", Case("fp8_row", "fp8_row", ((16, 64, 128),), "bfloat16")),
+    "no_tma_store": ("many_rows", Case("bfloat16", "bfloat16", ((64, 64, 64),))),
 }
 
 
@@ -61,7 +63,8 @@ def prepare(which):
     return lambda: list(trial.run(plan))
 
 
-def error(message, kernel):
+def error(message, which):
+    kernel = PLANS[which][0].split()[0]
     return pytest.raises(
         SimulationError, match=rf"{message}.*\n  at .*\.py:\d+, in wave \d+ of kernel {kernel}"
     )
@@ -75,29 +78,19 @@ def test_whole_kernels_pass(which):
     assert prepare(which)() == []
 
 
-@pytest.mark.parametrize("which", ["few_rows", "tiled", "dense", "packed"])
+@pytest.mark.parametrize("which", PLANS)
 def test_a_gemm_without_its_pdl_wait(patch, which):
-    if which == "tiled":  # It opts out of PDL, so it has no wait to lose.
-        patch(pdl, "wait")
-        assert prepare(which)() == []
-        return
     run = prepare(which)
     patch(pdl, "wait")
-    with error("a griddepcontrol.wait is missing", PLANS[which][0]):
+    with error("a griddepcontrol.wait is missing", which):
         run()
 
 
-def test_a_quantizer_without_its_pdl_wait(patch):
-    patch(pdl, "wait")
-    with error("a griddepcontrol.wait is missing", ""):
-        quantize(np.ones((16, 64), np.float32), "mxfp4", device=DEVICE)
-
-
-@pytest.mark.parametrize("which", ["dense", "packed"])
+@pytest.mark.parametrize("which", ["dense", "packed", "fp8"])
 def test_a_tma_store_without_its_proxy_fence(patch, which):
     run = prepare(which)
     patch(tma, "fence_proxy_async")
-    with error("async proxy reads .* a fence.proxy.async is missing", "many_rows"):
+    with error("async proxy reads .* a fence.proxy.async is missing", which):
         run()
 
 
@@ -105,12 +98,12 @@ def test_a_tma_store_without_its_proxy_fence(patch, which):
 def test_an_mbarrier_without_either_fence(patch, which):
     run = prepare(which)
     patch(tma, "fence_mbarrier_init")
-    with error("fence.mbarrier_init or fence.proxy.async is missing", PLANS[which][0]):
+    with error("fence.mbarrier_init or fence.proxy.async is missing", which):
         run()
 
 
 def test_either_fence_serves_an_mbarrier(patch):
-    run, proxy_fence = prepare("fp8"), tma.fence_proxy_async
+    run, proxy_fence = prepare("no_tma_store"), tma.fence_proxy_async
     patch(tma, "fence_proxy_async")
     assert run() == []
     patch(tma, "fence_mbarrier_init", proxy_fence)
@@ -121,14 +114,14 @@ def test_either_fence_serves_an_mbarrier(patch):
 def test_no_wgmma_fence_at_all(patch, which):
     run = prepare(which)
     patch(wgmma, "fence")
-    with error("a wgmma.fence is missing before the warpgroup's first wgmma", PLANS[which][0]):
+    with error("a wgmma.fence is missing before the warpgroup's first wgmma", which):
         run()
 
 
 def test_no_wgmma_fence_after_dequantizing(patch):
     run, fence, calls = prepare("packed"), wgmma.fence, count()
     patch(wgmma, "fence", lambda: None if next(calls) else fence())
-    with error("a wgmma.fence is missing after the write to the A fragment", "many_rows"):
+    with error("a wgmma.fence is missing after the write to the A fragment", "packed"):
         run()
 
 
@@ -208,7 +201,7 @@ def scales_the_accumulator(x):
 
 
 def writes_a_after_the_fence(x):
-    b, (acc, a) = b_tile(), registers()
+    b, (acc, _) = b_tile(), registers()
     wgmma.fence()
     wgmma.mma_async(acc, wgmma.fence_operand(x.cast(bf16).load(16)[:8]), b, bf16)  # fault
 

@@ -36,7 +36,7 @@ def test_every_solution(a, b, target):
 
 @pytest.fixture
 def plant(monkeypatch):
-    """Changes a schedule, and forgets the kernels that were traced before and after."""
+    """Changes a kernel, and forgets the kernels that were traced before and after."""
 
     def forget():
         driver._traced.cache_clear()

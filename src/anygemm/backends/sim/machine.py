@@ -7,21 +7,22 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass
 from functools import cache
 from operator import is_
 from typing import Any
 
 import numpy as np
 
-from anygemm.backends.sim.memory import Array, Fault, GlobalMemory, Places, SharedMemory
+from anygemm.backends.sim.memory import Array, Fault, GlobalMemory, Region, SharedMemory
 from anygemm.backends.sim.values import OPERATIONS, as_bytes, dtype_of, spread
 from anygemm.lang import Kernel, LaneLayout, Type
 from anygemm.lang.trace import Op
 
 Waiting = Generator[Callable[[], bool], None, None]
-"""Yields a test for whatever it must wait for."""
+"""A running wave, which yields a test for whatever it must wait for."""
 Model = Callable[..., Any]
-"""An instruction: takes the wave, the operation and the operands. Gives a value, or waits."""
+"""A model of an instruction takes the wave, the op and its operands, and gives a value or waits."""
 
 _EVERY_LANE = np.ones((1, 1, 1), bool)
 _SHARED_BYTES_AT_ONCE = 2 << 20
@@ -45,10 +46,8 @@ def simulate(
     models: Mapping[str, Model],
     cluster: int = 1,
 ) -> None:
-    at_once = min(
-        _SHARED_BYTES_AT_ONCE // (kernel.shared_bytes + 1), _LANES_AT_ONCE // kernel.threads
-    )
-    at_once = max(at_once // cluster, 1) * cluster
+    by_smem = _SHARED_BYTES_AT_ONCE // (kernel.shared_bytes + 1)
+    at_once = max(min(by_smem, _LANES_AT_ONCE // kernel.threads) // cluster, 1) * cluster
     arguments = {
         name: arguments[name]
         if declared.record_bytes
@@ -61,26 +60,25 @@ def simulate(
             Blocks(kernel, numbers, memory, models, cluster).run(arguments)
 
 
+@dataclass(eq=False)
 class Blocks:
     """Some blocks of a grid, and what their waves share."""
 
-    def __init__(
-        self,
-        kernel: Kernel,
-        numbers: Array,
-        memory: GlobalMemory,
-        models: Mapping[str, Model],
-        cluster: int,
-    ) -> None:
-        self.kernel, self.numbers, self.cluster = kernel, numbers, cluster
-        self.memory, self.models = memory, models
+    kernel: Kernel
+    numbers: Array
+    memory: GlobalMemory
+    models: Mapping[str, Model]
+    cluster: int
+
+    def __post_init__(self) -> None:
+        kernel = self.kernel
         self.wave_count = kernel.threads // kernel.target.wave_size
-        self.shared = SharedMemory(len(numbers), kernel.shared_bytes, self.wave_count)
+        self.shared = SharedMemory(len(self.numbers), kernel.shared_bytes, self.wave_count)
         self.uses_pdl = any(_name(op).startswith("griddepcontrol.") for op in kernel.walk())
         self.running = set(range(self.wave_count))
         self.meetings: dict[Any, list[Wave]] = {}
         self.state: dict[str, Any] = {}
-        """For the models."""
+        """What the models keep for the blocks."""
 
     def run(self, arguments: Mapping[str, Any]) -> None:
         waves = [Wave(self, number, arguments) for number in range(self.wave_count)]
@@ -107,6 +105,8 @@ class Blocks:
 
 
 class Wave:
+    """The wave of one number in each of the blocks."""
+
     op: Op
 
     def __init__(self, blocks: Blocks, number: int, arguments: Mapping[str, Any]) -> None:
@@ -114,11 +114,10 @@ class Wave:
         self.shape = len(blocks.numbers), blocks.kernel.target.wave_size
         self.mask: Array = _EVERY_LANE
         self._all_threads = np.nonzero(np.ones(self.shape))
-        self._blocks = blocks.numbers[:, None, None]
-        self._as_value = np.full((1, 1, 1), number, np.int32)
-        self._threads: Array = (
-            np.arange(self.shape[1], dtype=np.int32)[None, :, None] + number * self.shape[1]
-        )
+        self._block_ids = blocks.numbers[:, None, None]
+        self._wave_id = np.full((1, 1, 1), number, np.int32)
+        lanes = np.arange(self.shape[1], dtype=np.int32)
+        self._thread_ids: Array = lanes[None, :, None] + number * self.shape[1]
         self.seen = np.zeros((len(_EVENTS), blocks.wave_count), np.uint32)
         """Each wave's latest time, and that of its last fences, as barriers have told this one."""
         self.clock = self.seen[CLOCK]
@@ -126,24 +125,24 @@ class Wave:
         self.unfenced: dict[int, Op] | None = None
         """The writer of each register written since the last `wgmma.fence`, if there was one."""
         self.state: dict[str, Any] = {}
-        """For the models."""
-        self._known: dict[int, tuple[list[Any], Array]] = {}
-        """Each operation's last operands and result: most are the same at every step."""
+        """What the models keep for this wave."""
+        self._memo: dict[int, tuple[list[Any], Array]] = {}
+        """Each operation's last operands and result, since most are the same in every iteration."""
         self.values: list[Any] = [None] * blocks.kernel.registers
         for name, declared in blocks.kernel.arguments.items():
             self.values[declared.register.number] = arguments[name]
 
     def execute(self, body: list[Op]) -> Waiting:
-        values, known = self.values, self._known
+        values, memo = self.values, self._memo
         for op in body:
             if self.unfenced is not None:
                 _track_write(op, self.unfenced)
             operands = [values[register[0]] for register in op.operands]
             if op.name in OPERATIONS:
                 number = op.results[0][0]
-                last = known.get(number)
+                last = memo.get(number)
                 if last is None or not all(map(is_, last[0], operands)):
-                    last = known[number] = operands, OPERATIONS[op.name](op, *operands)
+                    last = memo[number] = operands, OPERATIONS[op.name](op, *operands)
                 values[number] = last[1]
                 continue
             self.op = op
@@ -189,31 +188,28 @@ class Wave:
         return np.flatnonzero(mask[:, 0])
 
     def first_lane(self, x: Array) -> Array:
-        """Of a value on which the running lanes must agree."""
+        """Gives the first running lane's value, on which all running lanes must agree."""
         if x.shape[1] == 1:
             return x
-        first = np.take_along_axis(
-            self.spread(x), self.spread(self.mask).argmax(axis=1)[:, None], 1
-        )
+        lanes = self.spread(self.mask).argmax(axis=1)
+        first = np.take_along_axis(self.spread(x), lanes[:, None], 1)
         if (self.mask & (x != first)).any():
             raise Fault("lanes differ on a value that must be the same in all")
         return first
 
     def scattered(self, where: Any, data: Array, type: Type) -> Array:
-        """A value from the bytes of some of its blocks, threads or elements."""
+        """Builds a value from the bytes of some of its blocks, threads or elements."""
         if data.size == self.shape[0] * self.shape[1] * type.size:
             return np.ascontiguousarray(data).reshape(*self.shape, -1).view(dtype_of(type))
         result = np.zeros((*self.shape, type.length), dtype_of(type))
         result[where] = data.view(result.dtype).reshape(result[where].shape)
         return result
 
-    def read_shared(self, places: Places, at: int | None = None) -> Array:
-        return self.blocks.shared.read(places, self.number, self.clock, at)
+    def read_shared(self, region: Region, at: int = 0) -> Array:
+        return self.blocks.shared.read(region, self.number, self.clock, at)
 
-    def write_shared(
-        self, places: Places, data: Array, at: int | None = None, by_tma: bool = False
-    ) -> None:
-        self.blocks.shared.write(places, data, self.number, self.clock, at, by_tma)
+    def write_shared(self, region: Region, data: Array, at: int = 0, by_tma: bool = False) -> None:
+        self.blocks.shared.write(region, data, self.number, self.clock, at, by_tma)
 
     def meet(self, key: Any, expected: Callable[[], int]) -> Waiting:
         """Waits for that many waves. Afterwards each knows all that the others did."""
@@ -269,13 +265,13 @@ class Wave:
     # Threads
 
     def op_block(self, op: Op) -> Array:
-        return self._blocks
+        return self._block_ids
 
     def op_thread(self, op: Op) -> Array:
-        return self._threads
+        return self._thread_ids
 
     def op_wave(self, op: Op) -> Array:
-        return self._as_value
+        return self._wave_id
 
     def op_uniform(self, op: Op, x: Array) -> Array:
         if self.blocks.kernel.target.triple.startswith("nvptx"):
@@ -293,18 +289,18 @@ class Wave:
 
     def op_load(self, op: Op, address: Array) -> Array:
         type = op.results[0].type
-        (where, addresses), size = self._accesses(op, address), type.size
+        where, addresses = self._addresses(op, address)
         if op.operands[0].type.kind == "shared":
-            data = self.read_shared(self.blocks.shared.places(where[0], addresses, size))
+            data = self.read_shared(self.blocks.shared.region(where[0], addresses, type.size))
         else:
-            data = self.memory.read(addresses, size)
+            data = self.memory.read(addresses, type.size)
         return self.scattered(where, data, type)
 
     def op_store(self, op: Op, address: Array, value: Array) -> None:
-        (where, addresses), size = self._accesses(op, address), op.operands[1].type.size
+        (where, addresses), size = self._addresses(op, address), op.operands[1].type.size
         data = as_bytes(self.spread(value)[where].reshape(-1, size // value.itemsize))
         if op.operands[0].type.kind == "shared":
-            self.write_shared(self.blocks.shared.places(where[0], addresses, size), data)
+            self.write_shared(self.blocks.shared.region(where[0], addresses, size), data)
         else:
             self.memory.write(addresses, data)
 
@@ -313,28 +309,25 @@ class Wave:
             raise Fault("the simulator has no atomics on shared memory")
         threads = self.active()
         addresses, terms = self.spread(address)[threads][:, 0], self.spread(value)[threads][:, 0]
-        return self.scattered(
-            threads, self.combine(op.detail, addresses, terms), op.results[0].type
-        )
+        return self.scattered(threads, self.atomic(op.detail, addresses, terms), op.results[0].type)
 
-    def combine(self, operation: str, addresses: Array, terms: Array) -> Array:
-        """Atomically, lane by lane. Gives the bytes that each found."""
-        found = np.empty_like(terms)
+    def atomic(self, operation: str, addresses: Array, terms: Array) -> Array:
+        """Updates global memory lane by lane, and gives the bytes that each lane found."""
+        found, memory = np.empty_like(terms), self.memory
         combine: Any = {"add": np.add, "max": np.maximum}.get(operation, lambda old, new: new)
         left = np.arange(len(addresses))
         while left.size:
             now = left[np.unique(addresses[left], return_index=True)[1]]
-            found[now] = self.memory.read(addresses[now], terms.itemsize).view(terms.dtype)[:, 0]
-            new = combine(found[now], terms[now])
-            self.memory.write(addresses[now], as_bytes(new[:, None]))
+            found[now] = memory.read(addresses[now], terms.itemsize).view(terms.dtype)[:, 0]
+            memory.write(addresses[now], as_bytes(combine(found[now], terms[now])[:, None]))
             left = np.setdiff1d(left, now)
             if operation == "max":
-                held = self.memory.read(addresses[left], terms.itemsize).view(terms.dtype)[:, 0]
+                held = memory.read(addresses[left], terms.itemsize).view(terms.dtype)[:, 0]
                 found[left], left = held, left[terms[left] > held]
         return as_bytes(found[:, None])
 
-    def _accesses(self, op: Op, address: Array) -> tuple[tuple[Array, ...], Array]:
-        """Their threads, and their addresses."""
+    def _addresses(self, op: Op, address: Array) -> tuple[tuple[Array, ...], Array]:
+        """Gives the running threads and their addresses, which must be aligned."""
         where = self.active()
         starts = self.spread(address)[where[0], where[1], 0]
         if (starts & op.detail - 1).any():
@@ -364,42 +357,24 @@ def _zeros(type: Type) -> Array:
 
 
 @cache
-def _places(layout: LaneLayout) -> tuple[Array, Array]:
-    places = np.array(layout.places())
-    return places[..., 0], places[..., 1]
+def _coordinates(layout: LaneLayout) -> tuple[Array, ...]:
+    return tuple(np.moveaxis(np.array(layout.places()), -1, 0))
 
 
-def matrix_of(fragment: Array, layout: LaneLayout) -> Array:
-    """[block, lane, slot] as [block, row, column]. Lanes that hold one element must agree."""
-    rows, columns = _places(layout)
-    matrix = np.zeros((len(fragment), *layout.shape), fragment.dtype)
-    matrix[:, rows, columns] = fragment
-    if rows.size > matrix[0].size and not np.array_equal(
-        matrix[:, rows, columns], fragment, equal_nan=True
-    ):
+def matrix_of(frag: Array, layout: LaneLayout) -> Array:
+    """Turns [block, lane, slot] into [block, row, column]."""
+    rows, columns = _coordinates(layout)
+    matrix = np.zeros((len(frag), *layout.shape), frag.dtype)
+    matrix[:, rows, columns] = frag
+    has_copies = rows.size > matrix[0].size
+    if has_copies and not np.array_equal(matrix[:, rows, columns], frag, equal_nan=True):
         raise Fault("lanes that must hold the same element of a matrix operand differ")
     return matrix
 
 
-def fragment_of(matrix: Array, layout: LaneLayout) -> Array:
-    return np.ascontiguousarray(matrix[:, *_places(layout)])
-
-
 def accumulate(a: Array, b: Array, acc: Array, layout: LaneLayout) -> Array:
-    """sums + a @ b.T, exact until one last rounding."""
+    """Gives acc + a @ b.T, exact until one last rounding."""
     wide = np.float64 if acc.dtype.kind == "f" else np.int64
-    gemm = a.astype(wide) @ b.astype(wide).mT
-    return np.asarray(fragment_of(gemm, layout) + acc).astype(acc.dtype)
-
-
-def matrix_product(wave: Wave, op: Op, a: Array, b: Array, c: Array, *flags: Array) -> Array:
-    """The model of any instruction whose settings are its three layouts."""
-    running = wave.whole_blocks()
-    a_layout, b_layout, c_layout = op.detail.settings[:3]
-    left, right = (
-        matrix_of(wave.spread(a)[running], a_layout),
-        matrix_of(wave.spread(b)[running], b_layout),
-    )
-    result = wave.spread(c).copy()
-    result[running] = accumulate(left, right, result[running], c_layout)
-    return result
+    product = a.astype(wide) @ b.astype(wide).mT
+    rows, columns = _coordinates(layout)
+    return np.ascontiguousarray(product[:, rows, columns] + acc, acc.dtype)

@@ -24,56 +24,56 @@ class Fault(Exception):
 
 class GlobalMemory:
     def __init__(self) -> None:
-        self._blocks: dict[int, Array] = {}
+        self._allocations: dict[int, Array] = {}
         self._numbers = cycle(range(1, 1 << 48 - _SPACING))
 
     def allocate(self, size: int) -> int:
-        unused = (n for n in islice(self._numbers, 1 << 48 - _SPACING) if n not in self._blocks)
-        number = next(unused, None)
+        candidates = islice(self._numbers, 1 << 48 - _SPACING)
+        number = next((n for n in candidates if n not in self._allocations), None)
         if number is None:
             raise MemoryError("the simulator holds as many arrays as it can")
-        self._blocks[number] = np.full(size, _POISON, np.uint8)
+        self._allocations[number] = np.full(size, _POISON, np.uint8)
         return number << _SPACING
 
     def free(self, pointer: int) -> None:
-        del self._blocks[pointer >> _SPACING]
+        del self._allocations[pointer >> _SPACING]
 
     def span(self, pointer: int, size: int) -> Array:
-        block, offsets = self.locate(np.array([pointer]), size)
-        return block[offsets[0] :][:size]
+        array, offsets = self.locate(np.array([pointer]), size)
+        return array[offsets[0] :][:size]
 
     def read(self, addresses: Array, size: int) -> Array:
-        """`size` bytes at each address."""
+        """Gives `size` bytes at each address."""
         if not addresses.size:
             return np.zeros((0, size), np.uint8)
-        block, offsets = self.locate(addresses, size)
-        return Places.at(offsets, size).get(block)
+        array, offsets = self.locate(addresses, size)
+        return Region.at(offsets, size).get(array)
 
     def write(self, addresses: Array, data: Array) -> None:
         if addresses.size:
-            block, offsets = self.locate(addresses, data.shape[-1])
-            Places.at(offsets, data.shape[-1]).set(block, data)
+            array, offsets = self.locate(addresses, data.shape[-1])
+            Region.at(offsets, data.shape[-1]).set(array, data)
 
     def locate(self, addresses: Array, size: int) -> tuple[Array, Array]:
         number = (int(addresses[0]) + (1 << _SPACING - 1)) >> _SPACING
-        block, offsets = self._blocks.get(number), addresses - (number << _SPACING)
-        if block is None:
+        array, offsets = self._allocations.get(number), addresses - (number << _SPACING)
+        if array is None:
             raise Fault(f"access at {int(addresses[0]):#x}, which is outside every operand")
         low, high = int(offsets.min()), int(offsets.max()) + size
-        if low < 0 or high > block.size:
-            raise Fault(f"access to bytes {low} to {high}, outside an operand of {block.size}")
-        return block, offsets
+        if low < 0 or high > array.size:
+            raise Fault(f"access to bytes {low} to {high}, outside an operand of {array.size}")
+        return array, offsets
 
 
-class Places(NamedTuple):
-    """Accesses of `size` bytes each, as rows of a memory that is cut into `unit`s."""
+class Region(NamedTuple):
+    """The bytes of accesses of `size` each, as rows of a memory that is cut into `unit`s."""
 
     rows: Array
     unit: int
     size: int
 
     @classmethod
-    def at(cls, offsets: Array, size: int) -> Places:
+    def at(cls, offsets: Array, size: int) -> Region:
         common = int(np.bitwise_or.reduce(offsets, axis=None, initial=size | _WIDEST))
         unit = common & -common
         rows = offsets // unit
@@ -93,9 +93,10 @@ class Places(NamedTuple):
 
 
 class SharedMemory:
-    """Of several blocks. It knows which wave wrote each byte, and when each wave last read it.
+    """The smem of several blocks, with each byte's writer and when each wave last read it.
 
     A wave's clock holds, for every wave, the latest time that a barrier has told it about.
+    An access happens at its wave's own time, unless `at` is `IN_FLIGHT`.
     """
 
     def __init__(self, blocks: int, size: int, waves: int) -> None:
@@ -107,57 +108,55 @@ class SharedMemory:
         self._read_at = np.zeros((waves, self._data.size), np.uint32)
         self._last_read = [0] * waves
 
-    def places(self, blocks: Array, addresses: Array, size: int) -> Places:
+    def region(self, blocks: Array, addresses: Array, size: int) -> Region:
         if addresses.size and (addresses.min() < 0 or addresses.max() + size > self._size):
             raise Fault(f"access outside the {self._size} bytes of shared memory (LDS)")
-        return Places.at(blocks * self._pitch + addresses, size)
+        return Region.at(blocks * self._pitch + addresses, size)
 
-    def read(self, places: Places, wave: int, clock: Array, at: int | None = None) -> Array:
-        if not self._check_writes(places, clock, "read of").all():
+    def read(self, region: Region, wave: int, clock: Array, at: int) -> Array:
+        if not self._check_writes(region, clock, "read of").all():
             raise Fault("read of shared memory (LDS) that nothing has written")
-        places.set(self._read_at[wave], at or clock[wave])
+        region.set(self._read_at[wave], at or clock[wave])
         self._last_read[wave] = max(self._last_read[wave], at or clock[wave])
-        return places.get(self._data)
+        return region.get(self._data)
 
     def write(
-        self, places: Places, data: Array, wave: int, clock: Array, at: int | None, by_tma: bool
+        self, region: Region, data: Array, wave: int, clock: Array, at: int, by_tma: bool
     ) -> None:
-        self._check_writes(places, clock, "write to")
+        self._check_writes(region, clock, "write to")
         for reader, times in enumerate(self._read_at):
-            if (
-                self._last_read[reader] > clock[reader]
-                and (places.get(times) > clock[reader]).any()
-            ):
+            seen = clock[reader]
+            if self._last_read[reader] > seen and (region.get(times) > seen).any():
                 raise Fault(
                     f"race: write to shared memory (LDS) that wave {reader} "
                     "may still be reading; a barrier is missing"
                 )
-        places.set(self._data, data)
-        places.set(self._writer, wave)
-        places.set(self._by_tma, by_tma)
-        places.set(self._written_at, at or clock[wave])
-        if (places.get(self._data) != data).any():
+        region.set(self._data, data)
+        region.set(self._writer, wave)
+        region.set(self._by_tma, by_tma)
+        region.set(self._written_at, at or clock[wave])
+        if (region.get(self._data) != data).any():
             raise Fault("race: lanes write different values to one place in shared memory (LDS)")
 
-    def complete(self, places: Places, wave: int, clock: Array, is_write: bool) -> None:
-        """An access that was in flight has been waited for."""
-        places.set(self._written_at if is_write else self._read_at[wave], clock[wave])
+    def complete(self, region: Region, wave: int, clock: Array, is_write: bool) -> None:
+        """Ends an access that was in flight, now that its wave has waited for it."""
+        region.set(self._written_at if is_write else self._read_at[wave], clock[wave])
 
-    def check_proxy_fence(self, places: Places, fenced: Array) -> None:
-        """The async proxy sees an ordinary write only if its wave has fenced since."""
-        if not (by_tma := places.get(self._by_tma)).all():
-            writers = places.get(self._writer)
-            unfenced = writers[~by_tma & (places.get(self._written_at) > fenced.take(writers))]
+    def check_proxy_fence(self, region: Region, fenced: Array) -> None:
+        """The async proxy sees a generic write only if the wave that made it has fenced since."""
+        if not (by_tma := region.get(self._by_tma)).all():
+            writers = region.get(self._writer)
+            unfenced = writers[~by_tma & (region.get(self._written_at) > fenced.take(writers))]
             if unfenced.size:
                 raise Fault(
                     f"the async proxy reads shared memory that wave {unfenced[0]} wrote; "
                     "a fence.proxy.async is missing after the write, before the barrier"
                 )
 
-    def _check_writes(self, places: Places, clock: Array, access: str) -> Array:
-        times = places.get(self._written_at)
+    def _check_writes(self, region: Region, clock: Array, access: str) -> Array:
+        times = region.get(self._written_at)
         if times.max(initial=0) > clock.min():
-            writers = places.get(self._writer)
+            writers = region.get(self._writer)
             unseen = times > clock.take(writers)
             if unseen.any():
                 missing = "wait for its copy" if times[unseen][0] == IN_FLIGHT else "barrier"

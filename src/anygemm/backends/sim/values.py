@@ -26,7 +26,7 @@ def as_bytes(x: Array) -> Array:
 
 
 def spread(x: Array, shape: tuple[int, int]) -> Array:
-    """With all its blocks and lanes."""
+    """Broadcasts a value to all its blocks and lanes."""
     if x.shape[:2] == shape:
         return x
     whole = np.empty((*shape, x.shape[2]), x.dtype)
