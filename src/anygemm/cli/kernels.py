@@ -10,7 +10,7 @@ from typer import Argument, Option
 from anygemm import offline
 from anygemm.backends import amd
 from anygemm.backends.amd.code_object import code_object
-from anygemm.backends.amd.matrix import catalogue
+from anygemm.backends.amd.isa.matrix import catalogue
 from anygemm.cli.output import console, print_table
 from anygemm.lang import LaneLayout, llvm
 

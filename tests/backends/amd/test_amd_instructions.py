@@ -11,8 +11,8 @@ import pytest
 
 import anygemm as ag
 from anygemm.backends import amd
-from anygemm.backends.amd.lanes import CONVERTIBLE
-from anygemm.backends.amd.matrix import catalogue
+from anygemm.backends.amd.isa.lanes import CONVERTIBLE
+from anygemm.backends.amd.isa.matrix import catalogue
 from anygemm.backends.amd.probe import NAMES, Probe, one_wave
 from anygemm.kernels import launch
 from anygemm.lang import (

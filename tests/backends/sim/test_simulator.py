@@ -8,7 +8,7 @@ import pytest
 
 from anygemm import QuantizedTensor, api, kernels, quantize
 from anygemm.backends import amd
-from anygemm.backends.amd import scaled, weights
+from anygemm.backends.amd.gemm import block_scaled, dequant
 from anygemm.backends.gpu import generic
 from anygemm.backends.nvidia import shapes
 from anygemm.backends.sim import driver
@@ -53,8 +53,8 @@ MX = Case("mxfp6", "mxfp4", ((70, 70, 600),))
 @pytest.mark.parametrize(
     ("module", "name", "case", "message"),
     [
-        (scaled, "barrier", MX, "a barrier is missing|nothing has written"),
-        (scaled, "wait_for_loads", MX, "a wait for its copy is missing"),
+        (block_scaled, "barrier", MX, "a barrier is missing|nothing has written"),
+        (block_scaled, "wait_for_loads", MX, "a wait for its copy is missing"),
         (
             generic,
             "barrier",
@@ -70,18 +70,18 @@ def test_a_dropped_barrier_fails_the_suite(plant, module, name, case, message):
 
 
 @pytest.mark.parametrize(
-    ("module", "case"), [(scaled, MX), (weights, Case("bfloat16", "mxfp4", ((5, 70, 600),)))]
+    ("module", "case"), [(block_scaled, MX), (dequant, Case("bfloat16", "mxfp4", ((5, 70, 600),)))]
 )
 def test_a_swapped_lane_fails_the_suite(plant, module, case):
-    if module is scaled:
-        make = scaled._Panels.reader
+    if module is block_scaled:
+        make = block_scaled._Panels.reader
 
         def reader(self, mma, fragment, *rest):
             rows, blocks = fragment.lanes
             swapped = (rows._replace(size=2, rows=8), rows._replace(size=8), blocks)
             return make(self, mma, replace(fragment, lanes=swapped), *rest)
 
-        plant(scaled._Panels, "reader", reader)
+        plant(block_scaled._Panels, "reader", reader)
     else:
         plant(module, "lane", lambda: lane() ^ 1)
     assert any("wrong" in fault for fault in check(case, "sim:gfx950", 0))

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from anygemm.backends.amd.buffers import BufferPointer
-from anygemm.backends.amd.lanes import dpp8_dot
-from anygemm.backends.amd.matrix import catalogue
-from anygemm.backends.amd.targets import family, target
+from anygemm.backends.amd.isa.buffers import BufferPointer
+from anygemm.backends.amd.isa.lanes import dpp8_dot
+from anygemm.backends.amd.isa.matrix import catalogue
+from anygemm.backends.amd.isa.targets import family, target
 from anygemm.backends.gpu.chip import Gpu
 from anygemm.formats import Format
 from anygemm.lang import MatrixInstruction, Pointer, Type, f16
 from anygemm.problem.layout import Layout
 
-_TYPICAL_CORES = {
+_TYPICAL_CUS = {
     "gfx90a": 104,
     "gfx942": 304,
     "gfx950": 256,
@@ -33,7 +33,7 @@ class Amd(Gpu):
         kind = family(name)
         return cls(
             target(name),
-            sm_count or _TYPICAL_CORES[kind],
+            sm_count or _TYPICAL_CUS[kind],
             (160 if kind in ("gfx950", "gfx1250") else 64) << 10,
             # No source says how gfx1030's dot product rounds, so it is trusted with neither.
             keeps_subnormals=kind not in ("gfx90a", "gfx1030"),
@@ -47,9 +47,8 @@ class Amd(Gpu):
     def matrix_instruction(self, type: Type) -> MatrixInstruction | None:
         if "gfx10" in self.target.features:
             return dpp8_dot() if type == f16 else None
-        found = [
-            x for x in catalogue(self.target) if x.elements == (type, type) and x.shape[0] == 16
-        ]
+        same_type = (x for x in catalogue(self.target) if x.elements == (type, type))
+        found = [x for x in same_type if x.shape[0] == 16]
         return max(found, key=lambda matrix: matrix.shape[2], default=None)
 
     def rebased(self, place: Pointer) -> Pointer:

@@ -53,7 +53,7 @@ _SEGMENTS = (
     (_DYNAMIC_SEGMENT, _READ | _WRITE, ".dynamic", ".dynamic"),
     (_NOTE_SEGMENT, _READ, ".note", ".note"),
 )
-"""With their first and last sections. An address is its offset in the file."""
+"""Each segment's type, access, and first and last sections. Addresses are file offsets."""
 _INDEX = {"": 0} | {name: i + 1 for i, name in enumerate(_SECTIONS)}
 
 
@@ -63,9 +63,7 @@ def code_object(kernel: Kernel) -> bytes:
     names, symbols = list(given), list(_SYMBOL.iter_unpack(given[".symtab"]))
     exported = [symbol for symbol in symbols if symbol[1] >> 4 == _GLOBAL]
     if any(names[symbol[3]] not in _SECTIONS for symbol in exported) or ".rela.text" in given:
-        raise ValueError(
-            f"kernel {kernel.name} calls a function or reads a table, and may do neither"
-        )
+        raise ValueError(f"kernel {kernel.name} calls a function or reads a table, and must not")
 
     count = len(exported) + 1
     contents = {name: given.get(name, b"") for name in _SECTIONS}
@@ -103,15 +101,11 @@ def _read_sections(elf: bytes) -> dict[str, bytes]:
     return {names[s[0] : names.index(0, s[0])].decode(): elf[s[4] : s[4] + s[5]] for s in sections}
 
 
-def _image(
-    unlinked: bytes, contents: dict[str, bytes], starts: dict[str, int], table: int
-) -> bytes:
-    identity, _, machine, version, _, _, _, flags, *_ = _HEADER.unpack_from(unlinked)
+def _image(elf: bytes, contents: dict[str, bytes], starts: dict[str, int], table: int) -> bytes:
+    identity, _, machine, version, _, _, _, flags, *_ = _HEADER.unpack_from(elf)
     counts = _SEGMENT.size, len(_SEGMENTS), _SECTION.size, len(_INDEX), _INDEX[".shstrtab"]
-    places = 0, _HEADER.size, table
-    image = _HEADER.pack(
-        identity, _SHARED_OBJECT, machine, version, *places, flags, _HEADER.size, *counts
-    )
+    file_type, places = (_SHARED_OBJECT, machine, version), (0, _HEADER.size, table)
+    image = _HEADER.pack(identity, *file_type, *places, flags, _HEADER.size, *counts)
     for type, access, first, last in _SEGMENTS:
         start, size = starts[first], starts[last] + len(contents[last]) - starts[first]
         alignment = {_LOAD_SEGMENT: _PAGE, _DYNAMIC_SEGMENT: 8, _NOTE_SEGMENT: 4}[type]

@@ -19,7 +19,7 @@ import numpy as np
 from anygemm.backends.amd.backend import AmdBackend
 from anygemm.backends.amd.chip import Amd
 from anygemm.backends.amd.code_object import code_object
-from anygemm.backends.amd.matrix import Matrix
+from anygemm.backends.amd.isa.matrix import Matrix
 from anygemm.backends.amd.probe import NAMES, Probe, one_wave
 from anygemm.backends.gpu.backend import GpuBackend
 from anygemm.backends.gpu.driver import Driver

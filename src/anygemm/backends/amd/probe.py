@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from anygemm.backends.amd.matrix import Element, Matrix
+from anygemm.backends.amd.isa.matrix import Element, Matrix
 from anygemm.formats import NumberType, pack
 from anygemm.lang import Kernel, LaneLayout, Target, lane, pointer_argument
 
 Array = NDArray[Any]
 NAMES = ("a", "b", "c", "a_scales", "b_scales")
 TOLERANCE = 2.0**-21
-"""Of the sum of the terms' sizes. It is exact in float32, but gfx11 does not add as IEEE does."""
+"""The error allowed, as a share of |A| @ |B| + |C|, since gfx11 does not add as IEEE does."""
 
 
 def one_wave(target: Target, mma: Matrix) -> Kernel:
@@ -25,26 +25,24 @@ def one_wave(target: Target, mma: Matrix) -> Kernel:
             pointer_argument(name).cast(t.element) + lane() * t.length
             for name, t in zip(NAMES, types, strict=False)
         ]
-        places[2].store(
-            mma(*(place.load(t.length) for place, t in zip(places, types, strict=True)))
-        )
+        frags = [place.load(t.length) for place, t in zip(places, types, strict=True)]
+        places[2].store(mma(*frags))
     return kernel
 
 
 class Probe(NamedTuple):
     inputs: list[Array]
-    """In the order of `NAMES`."""
+    """The registers of each operand, in the order of `NAMES`."""
     answer: Array
     slack: Array
 
     @classmethod
     def of(cls, mma: Matrix) -> Probe:
-        """A is unlike B, scales differ by row and by block, and the sums do not start at zero."""
+        """Makes A unlike B, scales that differ by row and by block, and a C that is not zero."""
         random, inputs, scale_inputs, factors = np.random.default_rng(0), [], [], []
         for i, layout in enumerate((mma.a, mma.b)):
-            values = random.integers(
-                0 if repr(mma.elements[i]) == "u8" else -4, 5, layout.shape
-            ).astype(float)
+            least = 0 if repr(mma.elements[i]) == "u8" else -4
+            values = random.integers(least, 5, layout.shape).astype(float)
             inputs.append(_registers(_by_lane(values, layout), mma.elements[i]))
             if mma.scales:
                 scales = 2.0 ** random.integers(-1, 2, mma.scales.layout.shape)

@@ -1,4 +1,4 @@
-"""What the shared schedules need to know of a GPU."""
+"""What the shared kernels need to know of a GPU."""
 
 from __future__ import annotations
 
@@ -15,39 +15,39 @@ from anygemm.problem.layout import Layout
 class Gpu(ABC):
     target: Target
     sm_count: int
-    """SMs or CUs."""
+    """The number of SMs, or of CUs."""
     smem_capacity: int
-    """Bytes for one block."""
+    """The most bytes of shared memory that one block may have."""
 
     keeps_subnormals: bool = True
-    """Its 16-bit matrix instructions do."""
+    """Whether its 16-bit MMAs take subnormal operands without flushing them to zero."""
     adds_exactly: bool = True
-    """They give a sum exactly whenever float32 can hold every partial sum."""
+    """Whether its MMAs are exact whenever float32 can hold every partial sum."""
 
     has_cp_async = False
     has_buffers = False
-    """`rebased` does something, which needs a tile to lie within 2 GiB of its corner."""
+    """Whether `rebased` gives a buffer, which reaches only 2 GiB from a tile's corner."""
 
     @abstractmethod
     def layout(self, format: Format) -> Layout: ...
 
     @abstractmethod
     def matrix_instruction(self, type: Type) -> MatrixInstruction | None:
-        """The one that the general kernel uses for operands of this type."""
+        """Gives the MMA that the general kernel uses for operands of this type."""
 
     def begin(self) -> None:  # noqa: B027
-        """What a kernel must do before it touches global memory."""
+        """Does what a kernel must do before it touches global memory."""
 
     def cp_async(self, target: Pointer, source: Pointer, size: int, exists: Value) -> None:
-        """4, 8 or 16 bytes to shared memory, or zeros. Only if `has_cp_async`."""
+        """Copies 4, 8 or 16 bytes, or zeros, to shared memory. The chip must have cp.async."""
         raise NotImplementedError
 
     def cp_async_wait(self, pending: int) -> None:
-        """Ends a group of this thread's, and waits for all groups but the last `pending`."""
+        """Commits this thread's copies as a group, and waits for all but the last `pending`."""
         raise NotImplementedError
 
     def rebased(self, place: Pointer) -> Pointer:
-        """The best way to reach what lies a little after a place that a block agrees on."""
+        """Gives the best pointer to what lies just after an address that the block agrees on."""
         return place
 
     def load_fragment(self, tile: SmemTile, layout: LaneLayout, row: Index, k: Index) -> Value:

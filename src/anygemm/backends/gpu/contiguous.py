@@ -1,8 +1,9 @@
-"""An operand with no unit stride is gathered into the workspace, where fast kernels can read it."""
+"""An operand with no unit stride is copied into the workspace, where fast kernels can read it."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from anygemm.backends import conversions
@@ -13,21 +14,17 @@ from anygemm.problem.gemm import Problem
 from anygemm.problem.operand import Dense
 from anygemm.runtime.plan import Plan
 
-LEAST_SIDE = 256
-"""Of D. With less, elements are not read often enough to repay the copies."""
+MIN_SIDE = 256
+"""With M or N below this, elements are not read often enough to repay the copy."""
 _ALIGNMENT = 256
 
 
-def gathered(backend: Backend, problem: Problem) -> Plan | None:
-    """Gathers A or B. The best plan for what is then left may gather the other."""
-    scattered = [
-        x
-        for x in (problem.a, problem.b)
-        if isinstance(x, Dense) and not x.kind.contiguous and 0 not in x.strides[-2:]
-    ]
-    if not scattered or not problem.k or min(problem.rows_together, problem.n) < LEAST_SIDE:
-        return None
-    x = scattered[0]
+def plans(backend: Backend, problem: Problem) -> Iterator[Plan]:
+    """Makes A or B contiguous. The best plan for what is then left may copy the other."""
+    dense = (x for x in (problem.a, problem.b) if isinstance(x, Dense))
+    x = next((x for x in dense if not x.kind.contiguous and 0 not in x.strides[-2:]), None)
+    if x is None or not problem.k or min(problem.rows_together, problem.n) < MIN_SIDE:
+        return
     source, name = x.without_repeats, "A" if x is problem.a else "B"
 
     def solve(copy: Dense) -> Plan:
@@ -35,13 +32,13 @@ def gathered(backend: Backend, problem: Problem) -> Plan | None:
         rest = replace(problem, a=held) if x is problem.a else replace(problem, b=held)
         return next(backend.solutions(rest))
 
-    # That plan has the start of the workspace.
+    # The inner plan has the start of the workspace.
     start = round_up(solve(_compact(source, 0)).workspace, _ALIGNMENT)
     copy, end = _compact(source, start), start + math.prod(source.shape) * x.dtype.itemsize
     if end > MAX_WORKSPACE:
-        return None
+        return
     plan = solve(copy)
-    return replace(
+    yield replace(
         plan,
         name=f"{plan.name}, gathering {name}",
         summary=f"{plan.summary}; {name} first made contiguous",

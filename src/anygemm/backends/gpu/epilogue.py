@@ -1,4 +1,4 @@
-"""Writes a block's sums to D through shared memory, so that any fragment gives whole vectors."""
+"""Writes accumulators to D through shared memory, so that any fragment gives whole vectors."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from anygemm.backends.gpu.smem import SmemTile, tile_bytes
 from anygemm.common.epilogue import Epilogue
 from anygemm.lang.control import loop, when
-from anygemm.lang.layouts import ROWS, LaneLayout
+from anygemm.lang.layouts import LaneLayout
 from anygemm.lang.memory import Pointer
 from anygemm.lang.threads import barrier, thread, wave
 from anygemm.lang.trace import current
@@ -19,7 +19,7 @@ from anygemm.lang.values import Index, Value
 
 VECTOR = 4
 Fragment = tuple[Index, Index, Value]
-"""Its row and column, and its sums."""
+"""An accumulator fragment's row, column and values."""
 
 
 class Team(NamedTuple):
@@ -36,13 +36,10 @@ def finish(
     team: Team,
     read: Callable[[Pointer], Value] = lambda place: place.load(VECTOR),
 ) -> None:
-    """`read` may add up several partial sums."""
-    axis = acc.axis
-    per_line = acc.shape[axis] // VECTOR
-    with loop(team.member, per_line * acc.shape[1 - axis], team.size) as piece:
-        along, across = piece % per_line * VECTOR, piece // per_line
-        row, column = (along, across) if axis == ROWS else (across, along)
-        epilogue.store(origin[0] + row, origin[1] + column, read(acc.at(row, column)), axis)
+    """Runs the epilogue on a tile, a vector at a time. `read` may add up partial accumulators."""
+    with loop(team.member, acc.shape[0] * acc.shape[1] // VECTOR, team.size) as index:
+        row, column = acc.vector_origin(index, VECTOR)
+        epilogue.store(origin[0] + row, origin[1] + column, read(acc.at(row, column)), acc.axis)
 
 
 def finish_in_bands(
@@ -69,7 +66,7 @@ def finish_in_bands(
 def sum_over_waves(
     epilogue: Epilogue, layout: LaneLayout, acc: list[list[Value]], origin: tuple[Index, Index]
 ) -> None:
-    """Every wave holds the same grid of fragments, for its part of K. They are added in order."""
+    """Adds in order the grids of fragments that the waves hold for their parts of K, and stores."""
     (height, width), threads = layout.shape, current().threads
     shape, waves = (height * len(acc), width * len(acc[0])), threads // current().target.wave_size
     parts = SmemTile.allocate(f32, shape, epilogue.axis, copies=waves)

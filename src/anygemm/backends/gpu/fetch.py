@@ -8,98 +8,71 @@ from dataclasses import replace
 
 from anygemm.backends.gpu.chip import Gpu
 from anygemm.backends.gpu.smem import SmemTile
-from anygemm.backends.gpu.tiling import Tiling
-from anygemm.common.loaders import DenseLoader, Loader, PackedLoader
+from anygemm.common.loaders import Loader, PackedLoader
 from anygemm.common.packed import PackedMatrix
-from anygemm.lang import ROWS, Value, Variable, current, minimum, thread, when
+from anygemm.lang import Value, Variable, current, minimum, thread, when
 
-Deposit = Callable[[], None]
+PendingStore = tuple[Value, Callable[[], None]]
+"""A condition, and a store to shared memory of what was loaded, put off to hide the latency."""
+
+
+def store_pending(pending: list[PendingStore]) -> None:
+    for condition, store in pending:
+        with when(condition):
+            store()
 
 
 def fetch(
-    gpu: Gpu, tiling: Tiling, factor: Loader, row: Value, k: Value, into: SmemTile, copies: bool
-) -> list[Deposit]:
-    """Starts this thread's loads, or if it `copies`, its copies. What it gives ends the loads."""
-    if isinstance(factor, PackedLoader):
-        codes = (
-            factor.matrix.rebased(gpu.rebased, *factor.stored(row, k))
-            if tiling.rebases
-            else factor.matrix
-        )
-        count = math.prod(into.shape) // len(codes.layout.columns)
-        return [_fetch_strand(factor, codes, row, k, into, *piece) for piece in _pieces(count)]
+    gpu: Gpu, loader: Loader, row: Value, k: Value, into: SmemTile, cp_async: bool, rebases: bool
+) -> list[PendingStore]:
+    """Issues this thread's loads and gives their stores. With `cp_async`, there are none."""
+    size, type = math.prod(into.shape), into.start.type
+    if isinstance(loader, PackedLoader):
+        codes = loader.matrix
+        codes = codes.rebased(gpu.rebased, *loader.stored(row, k)) if rebases else codes
+        frags = _my_share(size // len(codes.layout.columns))
+        return [(exists, _fetch_frag(loader, codes, row, k, into, i)) for i, exists in frags]
 
-    if tiling.rebases:
-        factor = replace(factor, matrix=factor.matrix.rebased(gpu.rebased, row, k))
-    matrix, type = factor.matrix, into.start.type
-    length = min(16 // matrix.start.type.size, 32 // type.size, into.shape[into.axis])
-    length = 1 if copies and not matrix.kind.aligned else length
-    vectors = [
-        (*_place(into, length, piece), exists)
-        for piece, exists in _pieces(math.prod(into.shape) // length)
-    ]
-    if not copies:
-        return [_fetch_vector(factor, row, k, into, length, *vector) for vector in vectors]
-    for i, j, exists in vectors:
+    matrix = loader.matrix.rebased(gpu.rebased, row, k) if rebases else loader.matrix
+    dense, axis = replace(loader, matrix=matrix), into.axis
+    length = min(16 // matrix.start.type.size, 32 // type.size, into.shape[axis])
+    length = 1 if cp_async and not matrix.kind.aligned else length
+    vectors = [(into.vector_origin(i, length), exists) for i, exists in _my_share(size // length)]
+
+    def load(i: Value, j: Value) -> Callable[[], None]:
+        bits = dense.fetch(row + i, k + j, length, axis)
+        return lambda: into.at(i, j).store(dense.values(bits, row + i, k + j, axis, type))
+
+    if not cp_async:
+        return [(exists, load(*origin)) for origin, exists in vectors]
+    for (i, j), exists in vectors:
         with when(exists):
             inside = (row + i < matrix.shape[0]) & (k + j < matrix.shape[1])
             gpu.cp_async(into.at(i, j), matrix.at(row + i, k + j), length * type.size, inside)
     return []
 
 
-def _pieces(count: int) -> Iterator[tuple[Value, Value]]:
-    """This thread's share of `count`, and whether each exists."""
+def _my_share(count: int) -> Iterator[tuple[Value, Value]]:
+    """Gives this thread's indices below `count`, and whether each exists."""
     for first in range(0, count, current().threads):
         yield minimum(thread() + first, count - 1), thread() + first < count
 
 
-def _place(into: SmemTile, length: int, piece: Value) -> tuple[Value, Value]:
-    per_line = into.shape[into.axis] // length
-    along, across = piece % per_line * length, piece // per_line
-    return (along, across) if into.axis == ROWS else (across, along)
-
-
-def _fetch_vector(
-    factor: DenseLoader,
-    row: Value,
-    k: Value,
-    into: SmemTile,
-    length: int,
-    i: Value,
-    j: Value,
-    exists: Value,
-) -> Deposit:
-    bits = factor.fetch(row + i, k + j, length, into.axis)
-
-    def deposit() -> None:
-        with when(exists):
-            into.at(i, j).store(factor.values(bits, row + i, k + j, into.axis, into.start.type))
-
-    return deposit
-
-
-def _fetch_strand(
-    factor: PackedLoader,
-    codes: PackedMatrix,
-    row: Value,
-    k: Value,
-    into: SmemTile,
-    piece: Value,
-    exists: Value,
-) -> Deposit:
-    matrix, layout = factor.matrix, factor.matrix.layout
-    (top, left), (height, _) = factor.stored(row, k), factor.stored(*into.shape)
-    frag, line = piece % layout.frags, piece // layout.frags
+def _fetch_frag(
+    loader: PackedLoader, codes: PackedMatrix, row: Value, k: Value, into: SmemTile, index: Value
+) -> Callable[[], None]:
+    matrix, layout = loader.matrix, loader.matrix.layout
+    (top, left), (height, _) = loader.stored(row, k), loader.stored(*into.shape)
+    frag, line = index % layout.frags, index // layout.frags
     i, j = line % height, line // height * layout.tile_k
     words = Variable(0, matrix.words_type)
     with when((top + i < matrix.shape[0]) & (left + j < matrix.shape[1])):
         words.value = codes.load_words(top + i, left + j, frag)
     scales = matrix.load_scales(top + i, left + j, frag)
 
-    def deposit() -> None:
-        with when(exists):
-            values = factor.values(words.value, scales)
-            for at, slots in matrix.runs(j, frag, 16 // values.type.element.size):
-                into.at(*factor.stored(i, at)).store(values[slots])
+    def store() -> None:
+        values = loader.values(words.value, scales)
+        for at, slots in matrix.runs(j, frag, 16 // values.type.element.size):
+            into.at(*loader.stored(i, at)).store(values[slots])
 
-    return deposit
+    return store

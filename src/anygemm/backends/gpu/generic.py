@@ -1,7 +1,8 @@
-"""The general GPU product: any types, formats and strides.
+"""The general GPU kernel: any types, formats and strides. In float64, it is also the fallback.
 
-For each step along K, a block starts to fetch its tiles of A and B, multiplies the previous
-ones from shared memory meanwhile, then decodes the new ones into shared memory.
+Each iteration issues the loads of later tiles of A and B, multiplies earlier ones from shared
+memory meanwhile, then dequantizes the new ones into shared memory and waits at a barrier. An
+operand that needs no conversion goes by cp.async instead. The epilogue goes through shared memory.
 """
 
 from __future__ import annotations
@@ -9,151 +10,134 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
-from anygemm.backends.gpu import promotion
+from anygemm.backends import split_k
+from anygemm.backends.base import Backend
+from anygemm.backends.gpu import promotion, tiling
 from anygemm.backends.gpu.chip import Gpu
 from anygemm.backends.gpu.epilogue import finish_in_bands
-from anygemm.backends.gpu.fetch import fetch
-from anygemm.backends.gpu.smem import SmemTile
-from anygemm.backends.gpu.tiling import Tiling, fallback_tiling
-from anygemm.common.scheduler import FALLBACK, Dequants, Gemm, Tile, tile_arguments
-from anygemm.lang.control import Variable, loop, otherwise, when
+from anygemm.backends.gpu.fetch import fetch, store_pending
+from anygemm.backends.gpu.smem import SmemTile, tile_bytes
+from anygemm.common.scaling import Accumulator
+from anygemm.common.scheduler import FALLBACK, Dequants, Gemm, Tile, count_tiles, tile_arguments
+from anygemm.lang.control import loop, otherwise, when
 from anygemm.lang.instructions import MatrixInstruction
+from anygemm.lang.layouts import COLUMNS
 from anygemm.lang.memory import argument, shared_scope
 from anygemm.lang.threads import barrier, block, wave
 from anygemm.lang.trace import Kernel
-from anygemm.lang.types import i32
-from anygemm.lang.values import Value, fma, where
+from anygemm.lang.types import Type, f32, f64, i32
+from anygemm.lang.values import Value, where
 from anygemm.problem.gemm import Problem, ProblemKind
-from anygemm.runtime.plan import KernelKey, Launch
+from anygemm.problem.layout import PANEL
+from anygemm.problem.operand import Dense
+from anygemm.runtime.plan import KernelKey, Launch, Plan
 
-Accumulators = list[list[Variable]]
-
-
-def tiled(gpu: Gpu, kind: ProblemKind, dequants: Dequants, tiling: Tiling) -> Kernel:
-    with Kernel("tiled", gpu.target, math.prod(tiling.waves) * gpu.target.wave_size) as kernel:
-        gpu.begin()
-        gemm = Gemm(kind, dequants)
-        with range_checked(gpu, gemm):
-            _multiply_tile(gpu, gemm.tile(block(), *tiling.shape), tiling)
-    return kernel
+MIN_SLICE_K = 256
+"""The shortest split-K slice that is worth giving to an idle SM."""
+MAX_STRIDE = 1 << 22
+"""With fewer bytes than this between rows, any tile lies within 2 GiB of its corner."""
 
 
-@contextmanager
-def range_checked(gpu: Gpu, gemm: Gemm) -> Iterator[None]:
-    """Runs its body if the product's decodings are exact. If not, the grid works in float64."""
-    in_range = gemm.scales_in_range
-    if in_range is None:
-        yield
-        return
-    with shared_scope(), when(in_range):
-        yield
-    with otherwise():
-        fallback, tiling = (
-            Gemm(gemm.kind, FALLBACK, "fallback_tiles"),
-            fallback_tiling(gpu, gemm.kind),
-        )
-        with loop(block(), fallback.tile_count, argument("blocks", i32)) as index:
-            _multiply_tile(gpu, fallback.tile(index, *tiling.shape), tiling)
-            barrier()
+class Config(NamedTuple):
+    block_m: int
+    block_n: int
+    block_k: int
+    type: Type
+    """The type of the operands in shared memory."""
+    waves: tuple[int, int]
+    unroll_k: int
+    stages: int
+    fma_side: int = 0
+    """If this is not 0, there is no MMA, and each lane accumulates a square this large by FMAs."""
+    promotion_interval: int = 0
+    cp_async: tuple[bool, bool] = (False, False)
+    """Whether A, and B, reach shared memory by cp.async."""
+    rebases: bool = False
+    """Whether global memory is reached through `Gpu.rebased`."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.block_m, self.block_n
+
+    def mma(self, gpu: Gpu, *axes: int) -> MatrixInstruction:
+        found = None if self.fma_side else gpu.matrix_instruction(self.type)
+        return found or tiling.fma_as_mma(self.type, gpu.target.wave_size, self.fma_side, *axes)
 
 
-class _Wave(NamedTuple):
-    """A wave's fragments are spread over the tile, so that each band of rows has one of each."""
+def configs(gpu: Gpu, kind: ProblemKind) -> Iterator[Config]:
+    """Gives the configs that fit the chip, largest first."""
+    type, dequants = tiling.operand_type(gpu, kind)
+    operands, fma_side = (kind.a, kind.b), 0 if gpu.matrix_instruction(type) else 4
+    interval = math.gcd(run, 32) if (run := promotion.interval(kind, dequants)) else 0
+    copies = [gpu.has_cp_async and not kind.is_complex and tiling.is_raw(x, type) for x in operands]
+    block_k = 32 if type == f32 and all(copies) else tiling.BLOCK_K[type.size]
+    block_k = max(block_k, *(tiling.min_extents(x)[1] for x in operands))
+    unroll_k = interval or (4 if fma_side and type != f32 else 64 // type.size)
 
-    row: Value
-    column: Value
-    rows: range
-    """Of its fragments, from its first."""
-    columns: range
-    works: Value
-
-    @classmethod
-    def of(cls, tiling: Tiling, mma: MatrixInstruction) -> _Wave:
-        (down, across), (height, width, _) = tiling.waves, mma.shape
-        rows, columns = (
-            range(0, tiling.shape[0], down * height),
-            range(0, tiling.shape[1], across * width),
-        )
-        return cls(
-            wave() // across * height,
-            wave() % across * width,
-            rows,
-            columns,
-            wave() < down * across,
-        )
+    for shape in tiling.tile_shapes(gpu, kind, type, block_k, promotes=interval > 0):
+        axes = map(tiling.smem_axis, operands)
+        size = sum(tile_bytes(type, (n, block_k), x) for n, x in zip(shape, axes, strict=True))
+        is_deep = all(copies) and 6 * size <= gpu.smem_capacity
+        if stages := min(gpu.smem_capacity // size, 3 if is_deep else 2):
+            waves = (2, 4) if shape == (128, 128) and gpu.target.wave_size == 32 else (2, 2)
+            cp_async = copies[0] and stages > 1, copies[1] and stages > 1
+            unroll = block_k if is_deep and type == f32 and shape[0] <= 64 else unroll_k
+            yield Config(*shape, block_k, type, waves, unroll, stages, fma_side, interval, cp_async)
 
 
-def _multiply_tile(gpu: Gpu, tile: Tile, tiling: Tiling) -> None:
-    mma, depth = tiling.instruction(gpu, tile.a.axis, tile.b.axis), tiling.depth
-    mine, acc_type = _Wave.of(tiling, mma), mma.accumulator.x(mma.c.slot_count)
-    acc = [[Variable(0, acc_type) for _ in mine.columns] for _ in mine.rows]
-
-    with shared_scope():
-        a, b = (
-            SmemTile.allocate(tiling.type, (side, depth), factor.axis, tiling.buffers)
-            for side, factor in zip(tiling.shape, (tile.a, tile.b), strict=True)
-        )
-        ahead = max(tiling.buffers - 1, 1)
-        stop = where(tile.k_stop > tile.k_start, tile.k_stop + ahead * depth, 0)
-        with loop(tile.k_start, stop, depth) as k:
-            turn = k // depth % tiling.buffers
-            fetched = fetch(gpu, tiling, tile.a, tile.row, k, a.copy(turn), tiling.copies[0])
-            fetched += fetch(gpu, tiling, tile.b, tile.column, k, b.copy(turn), tiling.copies[1])
-            with when((k >= tile.k_start + ahead * depth) & mine.works):
-                left, right = (x.copy((turn + 1) % tiling.buffers) for x in (a, b))
-                _multiply(gpu, mma, tile, tiling, mine, acc, left, right, k - ahead * depth)
-            if tiling.buffers == 1:
-                barrier()
-            for deposit in fetched:
-                deposit()
-            if any(tiling.copies):
-                gpu.cp_async_wait(ahead - 1)
-            barrier()
-        if ahead > 1:  # the sums are about to be laid over the last copies
-            gpu.cp_async_wait(0)
-            barrier()
-
-    epilogue = tile.epilogue()
-    if tiling.rebases:
-        epilogue.d = epilogue.d.rebased(gpu.rebased, tile.row, tile.column)
-    bands = [
-        [(mine.row, mine.column + j, x.value) for j, x in zip(mine.columns, line, strict=True)]
-        for line in acc
-    ]
-    band = mine.rows.step, tiling.shape[1]
-    finish_in_bands(epilogue, mma.c, bands, (tile.row, tile.column), band, mine.works)
+def best_config(gpu: Gpu, problem: Problem) -> Config:
+    """Gives the largest config that nearly fills the chip and is not mostly padding."""
+    *larger, smallest = configs(gpu, problem.kind)
+    wanted = 192 * gpu.sm_count // gpu.target.wave_size
+    fills = (x for x in larger if count_tiles(problem, *x.shape) * math.prod(x.waves) >= wanted)
+    return next((x for x in fills if 2 * problem.rows_together > x.block_m), smallest)
 
 
-def _multiply(
-    gpu: Gpu,
-    mma: MatrixInstruction,
-    tile: Tile,
-    tiling: Tiling,
-    mine: _Wave,
-    acc: Accumulators,
-    a: SmemTile,
-    b: SmemTile,
-    first_k: Value,
-) -> None:
-    chain = tiling.scale_every or mma.shape[2]
-    with loop(0, tiling.depth, tiling.unroll) as start:
-        a, b = a.corner(mine.row, start), b.corner(mine.column, start)
-        for k in range(0, tiling.unroll, chain):
-            steps = range(k, k + chain, mma.shape[2])
-            lefts = [[gpu.load_fragment(a, mma.a, row, at) for at in steps] for row in mine.rows]
-            for j, column in enumerate(mine.columns):
-                rights = [gpu.load_fragment(b, mma.b, column, at) for at in steps]
-                for i, row in enumerate(mine.rows):
-                    total = acc[i][j]
-                    partial = Variable(0, total.type) if tiling.scale_every else total
-                    for left, right in zip(lefts[i], rights, strict=True):
-                        partial.value = mma(left, right, partial.value)
-                    if tiling.scale_every:
-                        corner = tile.row + mine.row + row, tile.column + mine.column + column
-                        scales = promotion.of_both(tile, mma.c, *corner, first_k + start + k)
-                        total.value = fma(partial.value, scales, total.value)
+def _fallback_config(gpu: Gpu, kind: ProblemKind) -> Config:
+    """Keeps code and registers small, since the fallback is in every kernel that has scales."""
+    (min_m, a_k), (min_n, b_k) = tiling.min_extents(kind.a), tiling.min_extents(kind.b)
+    blocking = max(min_m, gpu.target.wave_size // 2), max(min_n, 32), max(a_k, b_k, 16)
+    return Config(*blocking, f64, waves=(2, 2), unroll_k=2, stages=1, fma_side=2)
+
+
+def can_rebase(gpu: Gpu, problem: Problem) -> bool:
+    strides: list[int] = []
+    for x in (problem.a, problem.b, problem.d):
+        strides += x.strides[-2:] if isinstance(x, Dense) else [x.geometry.panel // PANEL]
+    return gpu.has_buffers and not problem.is_complex and all(0 <= s < MAX_STRIDE for s in strides)
+
+
+def splits_to_fill(gpu: Gpu, problem: Problem, shape: tuple[int, int]) -> int:
+    """Gives the number of split-K slices that puts idle SMs to work."""
+    sms_per_tile = gpu.sm_count // count_tiles(problem, *shape)
+    wanted = min(2 * sms_per_tile, problem.k // MIN_SLICE_K, 64) if sms_per_tile > 1 else 1
+    return wanted if wanted > 1 and split_k.can_split(problem, wanted) else 1
+
+
+def plans(backend: Backend, gpu: Gpu, problem: Problem) -> Iterator[Plan]:
+    """Gives the best config, with split-K first if SMs would idle, then the other choices."""
+    best = best_config(gpu, problem)
+    wanted, best_plan = splits_to_fill(gpu, problem, best.shape), partial(plan, gpu, best)
+    if wanted > 1:
+        yield split_k.split_k(backend, problem, wanted, best_plan)
+    yield best_plan(problem)
+    yield from (plan(gpu, other, problem) for other in configs(gpu, problem.kind) if other != best)
+    for splits in split_k.OFFERED_SPLITS:
+        if splits != wanted and split_k.can_split(problem, splits):
+            yield split_k.split_k(backend, problem, splits, best_plan)
+
+
+def plan(gpu: Gpu, config: Config, problem: Problem) -> Plan:
+    kind, config = problem.kind, config._replace(rebases=can_rebase(gpu, problem))
+    key = KernelKey(tiled, (gpu, kind, tiling.operand_type(gpu, kind)[1], config))
+    (block_m, block_n, block_k, type, *_), mma = config, config.mma(gpu, COLUMNS, COLUMNS)
+    summary = f"tiles of {block_m} x {block_n} x {block_k} in {type}, on {mma.name}"
+    launch = replace(gemm_launch(gpu, key, problem, config.shape), pdl=False)
+    return Plan(f"tiled {block_m}x{block_n}", summary, (launch,))
 
 
 def gemm_launch(
@@ -167,7 +151,90 @@ def gemm_launch(
 ) -> Launch:
     """Launches a block for each tile of `shape`, or `blocks` persistent ones."""
     arguments = problem.arguments() | tile_arguments(problem, *shape) | extra
-    fallback = fallback_tiling(gpu, problem.kind).shape
+    fallback = _fallback_config(gpu, problem.kind).shape
     arguments |= tile_arguments(problem, *fallback, name="fallback_tiles")
     arguments["blocks"] = blocks or arguments["tiles"]
     return Launch(key, arguments["blocks"], arguments, cluster)
+
+
+def tiled(gpu: Gpu, kind: ProblemKind, dequants: Dequants, config: Config) -> Kernel:
+    with Kernel("tiled", gpu.target, math.prod(config.waves) * gpu.target.wave_size) as kernel:
+        gpu.begin()
+        gemm = Gemm(kind, dequants)
+        with range_checked(gpu, gemm):
+            _compute_tile(gpu, config, gemm.tile(block(), *config.shape))
+    return kernel
+
+
+@contextmanager
+def range_checked(gpu: Gpu, gemm: Gemm) -> Iterator[None]:
+    """Runs its body if the scales are in range. If not, the grid runs the float64 fallback."""
+    in_range = gemm.scales_in_range
+    if in_range is None:
+        yield
+        return
+    with shared_scope(), when(in_range):
+        yield
+    with otherwise():
+        fallback = Gemm(gemm.kind, FALLBACK, "fallback_tiles")
+        config = _fallback_config(gpu, gemm.kind)
+        with loop(block(), fallback.tile_count, argument("blocks", i32)) as index:
+            _compute_tile(gpu, config, fallback.tile(index, *config.shape))
+            barrier()
+
+
+def _compute_tile(gpu: Gpu, config: Config, tile: Tile) -> None:
+    mma, block_k, stages = config.mma(gpu, tile.a.axis, tile.b.axis), config.block_k, config.stages
+    (waves_m, waves_n), (mma_m, mma_n, mma_k) = config.waves, mma.shape
+    # A wave's fragments are spread over the tile, so that each band of rows has one of each.
+    wave_row, wave_column = wave() // waves_n * mma_m, wave() % waves_n * mma_n
+    rows = range(0, config.block_m, waves_m * mma_m)
+    columns = range(0, config.block_n, waves_n * mma_n)
+    multiplies = wave() < waves_m * waves_n  # The fallback may run in a block that has more waves.
+    accs = [{j: Accumulator(mma.accumulator.x(mma.c.slot_count)) for j in columns} for _ in rows]
+
+    def multiply(a: SmemTile, b: SmemTile, stage_k: Value) -> None:
+        promotes, interval = config.promotion_interval > 0, config.promotion_interval or mma_k
+        with loop(0, block_k, config.unroll_k) as start:
+            a, b = a.corner(wave_row, start), b.corner(wave_column, start)
+            for k in range(0, config.unroll_k, interval):
+                ks = range(k, k + interval, mma_k)
+                a_frags = [[gpu.load_fragment(a, mma.a, i, at) for at in ks] for i in rows]
+                for j in columns:
+                    b_frags = [gpu.load_fragment(b, mma.b, j, at) for at in ks]
+                    for i, line, row_frags in zip(rows, accs, a_frags, strict=True):
+                        partial = line[j].partial(promotes)
+                        for a_frag, b_frag in zip(row_frags, b_frags, strict=True):
+                            partial.value = mma(a_frag, b_frag, partial.value)
+                        if promotes:
+                            corner = tile.row + wave_row + i, tile.column + wave_column + j
+                            scales = promotion.of_both(tile, mma.c, *corner, stage_k + start + k)
+                            line[j].promote(partial.value, scales)
+
+    with shared_scope():
+        a = SmemTile.allocate(config.type, (config.block_m, block_k), tile.a.axis, stages)
+        b = SmemTile.allocate(config.type, (config.block_n, block_k), tile.b.axis, stages)
+        ahead, (a_async, b_async) = max(stages - 1, 1), config.cp_async
+        stop = where(tile.k_stop > tile.k_start, tile.k_stop + ahead * block_k, 0)
+        with loop(tile.k_start, stop, block_k) as k:
+            stage = k // block_k % stages
+            pending = fetch(gpu, tile.a, tile.row, k, a.copy(stage), a_async, config.rebases)
+            pending += fetch(gpu, tile.b, tile.column, k, b.copy(stage), b_async, config.rebases)
+            with when((k >= tile.k_start + ahead * block_k) & multiplies):
+                a_oldest, b_oldest = (x.copy((stage + 1) % stages) for x in (a, b))
+                multiply(a_oldest, b_oldest, k - ahead * block_k)
+            if stages == 1:
+                barrier()  # Every wave must have read the only stage before it is overwritten.
+            store_pending(pending)
+            if a_async or b_async:
+                gpu.cp_async_wait(ahead - 1)
+            barrier()
+        if ahead > 1:  # The epilogue reuses the memory that the last copies are still writing.
+            gpu.cp_async_wait(0)
+            barrier()
+
+    epilogue, origin = tile.epilogue(), (tile.row, tile.column)
+    if config.rebases:
+        epilogue.d = epilogue.d.rebased(gpu.rebased, *origin)
+    bands = [[(wave_row, wave_column + j, x.value) for j, x in line.items()] for line in accs]
+    finish_in_bands(epilogue, mma.c, bands, origin, (rows.step, config.block_n), multiplies)

@@ -1,4 +1,4 @@
-"""Scales that do not fold into 16-bit operands multiply the sums instead, a run of K at a time."""
+"""Promotion: scales that do not fold into 16-bit operands multiply a partial accumulator."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 from functools import cache
 
 from anygemm.common.loaders import Loader, PackedLoader
-from anygemm.common.scaling import constant_run
+from anygemm.common.scaling import ScaleMode, constant_run
 from anygemm.common.scheduler import Dequants, Tile
 from anygemm.formats import MAX_EXTENT
 from anygemm.lang import COLUMNS, ROWS, Index, LaneLayout, Value, constant, f32, lane, vector
@@ -19,18 +19,17 @@ ONCE = MAX_EXTENT
 
 
 def interval(kind: ProblemKind, dequants: Dequants) -> int | None:
-    """How far along K the unfolded scales stay the same; None if there are none."""
+    """Gives how far along K the promoted scales stay the same, or None if there are none."""
     pairs = zip((kind.a, kind.b), dequants, strict=True)
-    runs = [
-        constant_run(x) for x, how in pairs if isinstance(x, PackedKind) and how and not how.folds
-    ]
+    promoted = [x for x, dequant in pairs if dequant and dequant.mode is ScaleMode.ACCUMULATOR]
+    runs = [constant_run(x) for x in promoted if isinstance(x, PackedKind)]
     return math.gcd(*runs) if runs else None
 
 
 def slot_scales(
     factor: Loader, layout: LaneLayout, axis: int, first: Index, k: Index, is_aligned: bool = True
 ) -> Value:
-    """An operand's scale for each slot of a fragment of sums, whose `axis` counts its rows.
+    """Gives an operand's scale for each slot of an accumulator, whose `axis` counts its rows.
 
     `is_aligned` says that `first` is a multiple of the fragment's side.
     """
@@ -40,18 +39,14 @@ def slot_scales(
     sharing = format.block_length if factor.transposed else format.block_rows
     if sharing == MAX_EXTENT or (is_aligned and sharing % layout.shape[axis] == 0):
         return factor.scale(first, k)
-    mine, offsets = (
-        layout.origin(lane())[axis],
-        [layout.offset(slot)[axis] for slot in range(layout.slot_count)],
-    )
+    mine = layout.origin(lane())[axis]
+    offsets = [layout.offset(slot)[axis] for slot in range(layout.slot_count)]
     last = layout.origin(layout.lane_count - 1)[axis] + max(offset % PANEL for offset in offsets)
-    by_panels = (
-        is_aligned and sharing == 1 and not factor.transposed and last < PANEL <= layout.shape[axis]
-    )
+    by_panels = is_aligned and sharing == 1 and not factor.transposed
 
     @cache
     def scale(offset: int) -> Value:
-        if by_panels:
+        if by_panels and last < PANEL <= layout.shape[axis]:
             return factor.scale_in_panel(first + offset // PANEL * PANEL, mine + offset % PANEL, k)
         return factor.scale(first + mine + offset, k)
 
@@ -59,6 +54,6 @@ def slot_scales(
 
 
 def of_both(tile: Tile, layout: LaneLayout, row: Index, column: Index, k: Index) -> Value:
-    """For a fragment whose rows are A's and whose columns are B's."""
+    """Gives A's scales times B's, for an accumulator with A along its rows and B across."""
     of_a = slot_scales(tile.a, layout, ROWS, row, k, is_aligned=not tile.is_grouped)
     return of_a * slot_scales(tile.b, layout, COLUMNS, column, k)

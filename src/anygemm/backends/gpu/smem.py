@@ -8,7 +8,7 @@ from anygemm.lang import ROWS, Index, LaneLayout, Pointer, Type, Value, lane, sh
 
 
 def pitch(type: Type, extent: int) -> int:
-    """The padding puts neighbouring lines in different banks."""
+    """Pads a line, which puts neighbouring lines in different banks."""
     return extent + max(16 // type.size, 4)
 
 
@@ -21,7 +21,7 @@ class SmemTile:
     start: Pointer
     shape: tuple[int, int]
     axis: int
-    """The contiguous one."""
+    """The axis along which elements are contiguous."""
 
     @classmethod
     def allocate(cls, type: Type, shape: tuple[int, int], axis: int, copies: int = 1) -> SmemTile:
@@ -32,12 +32,18 @@ class SmemTile:
         return replace(self, start=self.start.advance(which * size))
 
     def corner(self, row: Index, column: Index) -> SmemTile:
-        """Counted from there, so that further offsets can be constants."""
+        """Moves the origin there, so that further offsets can be constants."""
         return replace(self, start=self.at(row, column))
 
     def at(self, row: Index, column: Index) -> Pointer:
         along, across = (row, column) if self.axis == ROWS else (column, row)
         return self.start + (across * pitch(self.start.type, self.shape[self.axis]) + along)
+
+    def vector_origin(self, index: Value, length: int) -> tuple[Value, Value]:
+        """Gives the row and column of a vector, when the tile is cut into vectors of `length`."""
+        per_line = self.shape[self.axis] // length
+        along, across = index % per_line * length, index // per_line
+        return (along, across) if self.axis == ROWS else (across, along)
 
     def load(self, layout: LaneLayout, row: Index, column: Index) -> Value:
         held: dict[int, Value] = {}
@@ -52,8 +58,8 @@ class SmemTile:
     def _vectors(
         self, layout: LaneLayout, row: Index, column: Index
     ) -> list[tuple[Pointer, list[int]]]:
-        """This lane's slots, gathered into those that are neighbours here."""
-        steps = [digit.size for digit in layout.slots if digit[1 + self.axis] == 1]
+        """Groups this lane's slots into vectors that are contiguous in shared memory."""
+        steps = [mode.size for mode in layout.slots if mode[1 + self.axis] == 1]
         length = min(steps[0] if steps else 1, 16 // self.start.type.size)
         groups: dict[tuple[int, ...], list[int]] = {}
         for slot in range(layout.slot_count):

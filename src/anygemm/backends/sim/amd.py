@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from anygemm.backends.amd.matrix import Element, Matrix
+from anygemm.backends.amd.isa.matrix import Element, Matrix
 from anygemm.backends.sim.machine import Model, Wave, accumulate, matrix_of
 from anygemm.backends.sim.memory import IN_FLIGHT, Array, Fault
 from anygemm.backends.sim.values import as_bytes

@@ -5,9 +5,10 @@ An operand of FP8, FP6 or FP4 is given as words: a little-endian stream of its s
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from typing import NamedTuple
 
@@ -26,19 +27,15 @@ Arrange = Callable[..., Sequence[Value | int]]
 
 SCALED_ELEMENTS = (formats.e4m3, formats.e5m2, formats.e2m3, formats.e3m2, formats.e2m1)
 SCALE_TYPES = (formats.e8m0, formats.ue5m3, formats.ue4m3)
-"""Both in the order of their codes."""
+"""Both tuples are in the order of the codes that the instructions give their members."""
 
-_FP8_NAMES = {
-    formats.e4m3: "fp8",
-    formats.e5m2: "bf8",
-    formats.e4m3fnuz: "fp8",
-    formats.e5m2fnuz: "bf8",
-}
+_FP8 = (formats.e4m3, formats.e5m2, formats.e4m3fnuz, formats.e5m2fnuz)
+_FP8_NAMES = dict(zip(_FP8, ("fp8", "bf8", "fp8", "bf8"), strict=True))
 
 
 class Scales(NamedTuple):
     layout: LaneLayout
-    """Of [row, block] over lanes and bytes, for either operand."""
+    """How either operand's scales, by row and block, are spread over lanes and bytes."""
     types: tuple[NumberType, NumberType]
     picks: tuple[int, int]
     """The byte of each lane's word that counts; or, if a lane holds several, the half wave."""
@@ -56,7 +53,7 @@ class Matrix(MatrixInstruction):
 
     @property
     def fragment_types(self) -> list[Type]:
-        """Of A, B and the sums, then of the scales if it has them."""
+        """The types of A, B and the accumulator, then of the scales if it has them."""
         operands = [
             element.x(layout.slot_count)
             if isinstance(element, Type)
@@ -68,7 +65,6 @@ class Matrix(MatrixInstruction):
 
 
 def _matrix(
-    name: str,
     llvm_name: str,
     needs: str,
     elements: tuple[Element, Element],
@@ -77,6 +73,9 @@ def _matrix(
     scales: Scales | None = None,
 ) -> Matrix:
     """`arrange` turns the fragments into the intrinsic's arguments."""
+    # LLVM's older names have no dot between the shape and the type.
+    name = re.sub(r"\.|(?<=\d)(?=bf16|f16|f32|f64|i8)", "_", f"v.{llvm_name}".removesuffix(".1k"))
+    instruction = partial(intrinsic, name, f"llvm.amdgcn.{llvm_name}", needs=needs, model="matrix")
 
     def apply(*fragments: Value) -> Value:
         given = [fragment.type for fragment in fragments]
@@ -86,22 +85,16 @@ def _matrix(
         arguments = [as_value(argument) for argument in arranged]
         # The simulator finds the fragments among the arguments by these positions.
         places = tuple(i for i, x in enumerate(arranged) if isinstance(x, Value) and x.type != i16)
-        types, settings = [x.type for x in arguments], (matrix, places)
-        return intrinsic(
-            name,
-            f"llvm.amdgcn.{llvm_name}",
-            given[2:3],
-            types,
-            needs=needs,
-            settings=settings,
-            model="matrix",
-        )(*arguments)
+        types = [x.type for x in arguments]
+        return instruction(given[2:3], types, settings=(matrix, places))(*arguments)
 
-    first = elements[0]
-    accumulator = f64 if first == f64 else i32 if first in (i8, u8) else f32
-    operand = first if isinstance(first, Type) else u32
-    matrix = Matrix(name, operand, accumulator, *layouts, apply, elements, needs, scales)
+    operand, acc = elements[0] if isinstance(elements[0], Type) else u32, _acc_type(elements[0])
+    matrix = Matrix(name, operand, acc, *layouts, apply, elements, needs, scales)
     return matrix
+
+
+def _acc_type(element: Element) -> Type:
+    return f64 if element == f64 else i32 if element in (i8, u8) else f32
 
 
 def _operand(edge: int, wave_size: int, depth: int, run: int) -> LaneLayout:
@@ -111,7 +104,7 @@ def _operand(edge: int, wave_size: int, depth: int, run: int) -> LaneLayout:
     return LaneLayout((Mode(edge, rows=1), Mode(groups, columns=run)), slots)
 
 
-def _sums(edge: int, wave_size: int, run: int) -> LaneLayout:
+def _accumulator(edge: int, wave_size: int, run: int) -> LaneLayout:
     """The lane picks the column."""
     return _operand(edge, wave_size, edge, run).transposed()
 
@@ -138,16 +131,13 @@ _MFMA: dict[tuple[Element, int], tuple[str, str, Type | None]] = {
 
 @cache
 def mfma(element: Element, edge: int, depth: int, b: Element | None = None) -> Matrix:
-    """edge x edge x depth, on CDNA. B's element differs only between FP8 types."""
+    """Gives CDNA's edge x edge x depth MFMA. B's element differs only between FP8 types."""
     elements, key = (element, b or element), (element, depth * edge // 16)
     found: tuple[str, str, Type | None] | None
     if isinstance(element, NumberType):
         pair = [x for x in elements if isinstance(x, NumberType) and x in _FP8_NAMES]
-        exists = (
-            len(pair) == 2
-            and pair[0].has_negative_zero == pair[1].has_negative_zero
-            and key[1] == 32
-        )
+        is_pair = len(pair) == 2 and pair[0].has_negative_zero == pair[1].has_negative_zero
+        exists = is_pair and key[1] == 32
         needs = "OCP mfma" if element.has_negative_zero else "FNUZ mfma"
         found = ("".join(f".{_FP8_NAMES[x]}" for x in pair), needs, i64) if exists else None
     else:
@@ -155,35 +145,26 @@ def mfma(element: Element, edge: int, depth: int, b: Element | None = None) -> M
     if found is None or edge not in ((16,) if element == f64 else (16, 32)):
         raise ValueError(f"there is no {edge}x{edge}x{depth} MFMA for {elements}")
     ending, needs, carrier = found
-    shape = (
-        f"{'f64' if element == f64 else 'i32' if element == i8 else 'f32'}.{edge}x{edge}x{depth}"
-    )
-    name = f"v_mfma_{shape}_{ending.strip('.').removesuffix('.1k')}".replace(".", "_")
+    shape = f"{_acc_type(element)}.{edge}x{edge}x{depth}"
     operand = _operand(edge, 64, depth, depth * edge // 64)
-    layouts = operand, operand, _sums(edge, 64, 1 if element == f64 else 4)
+    layouts = operand, operand, _accumulator(edge, 64, 1 if element == f64 else 4)
 
     def arrange(a: Value, b: Value, c: Value) -> list[Value | int]:
         return [*(x.view(carrier) if carrier else x for x in (a, b)), c, 0, 0, 0]
 
-    return _matrix(name, f"mfma.{shape}{ending}", needs, elements, layouts, arrange)
+    return _matrix(f"mfma.{shape}{ending}", needs, elements, layouts, arrange)
 
 
 @cache
 def scaled_mfma(
     a: NumberType, b: NumberType, edge: int = 16, scale_bytes: tuple[int, int] = (0, 0)
 ) -> Matrix:
-    """gfx950's 16x16x128 or 32x32x64, with an E8M0 scale for each 32 of K.
+    """Gives gfx950's 16x16x128 or 32x32x64, with an E8M0 scale for each 32 of K.
 
     LLVM drops the scales if both are the constant 0; use 127 for none.
     """
-    if (
-        not {a, b} <= {*SCALED_ELEMENTS}
-        or edge not in (16, 32)
-        or not {*scale_bytes} <= {0, 1, 2, 3}
-    ):
-        raise ValueError(
-            f"no scaled MFMA of edge {edge} takes {a} and {b}, with scale bytes {scale_bytes}"
-        )
+    if not ({a, b} <= {*SCALED_ELEMENTS} and edge in (16, 32) and {*scale_bytes} <= {0, 1, 2, 3}):
+        raise ValueError(f"no scaled MFMA of edge {edge} takes {a} and {b}, with {scale_bytes=}")
     depth = 2048 // edge
     left, right = (_operand(edge, 64, depth, _narrow_run(x)) for x in (a, b))
     scales = Scales(_operand(edge, 64, depth // 32, 1), (formats.e8m0, formats.e8m0), scale_bytes)
@@ -192,8 +173,8 @@ def scaled_mfma(
     def arrange(a: Value, b: Value, c: Value, a_scale: Value, b_scale: Value) -> list[Value | int]:
         return [a, b, c, *codes, scale_bytes[0], a_scale, scale_bytes[1], b_scale]
 
-    name, layouts = f"v_mfma_scale_{shape}".replace(".", "_"), (left, right, _sums(edge, 64, 4))
-    return _matrix(name, f"mfma.scale.{shape}", "gfx950", (a, b), layouts, arrange, scales)
+    layouts = left, right, _accumulator(edge, 64, 4)
+    return _matrix(f"mfma.scale.{shape}", "gfx950", (a, b), layouts, arrange, scales)
 
 
 # WMMA
@@ -203,12 +184,11 @@ _WMMA_BYTES = {"gfx11": (i8, u8), "gfx12": (i8, u8, formats.e4m3, formats.e5m2),
 
 @cache
 def wmma(generation: str, element: Element, b: Element | None = None) -> Matrix:
-    """For "gfx11", "gfx12" or "gfx1250", whose layouts all differ."""
+    """Gives the WMMA of "gfx11", "gfx12" or "gfx1250", whose layouts all differ."""
     elements = element, b or element
     is_half = elements in ((f16, f16), (bf16, bf16))
-    is_byte = all(
-        x in _WMMA_BYTES.get(generation, ()) and type(x) is type(element) for x in elements
-    )
+    bytes = _WMMA_BYTES.get(generation, ())
+    is_byte = all(x in bytes and type(x) is type(element) for x in elements)
     if generation not in _WMMA_BYTES or not (is_half or is_byte):
         raise ValueError(f"{generation} has no WMMA for {elements}")
     depth = 32 if generation == "gfx1250" else 16
@@ -216,14 +196,10 @@ def wmma(generation: str, element: Element, b: Element | None = None) -> Matrix:
         operand = LaneLayout((Mode(16, rows=1), Mode(2)), (Mode(16, columns=1),))
     else:
         operand = _operand(16, 32, depth, 4 if (generation, is_half) == ("gfx12", True) else 8)
-    layouts = operand, operand, _sums(16, 32, 1 if generation == "gfx11" else 8)
+    layouts = operand, operand, _accumulator(16, 32, 1 if generation == "gfx11" else 8)
     is_integer = element in (i8, u8)
-    ending = (
-        "iu8"
-        if is_integer
-        else ".".join(_FP8_NAMES[x] for x in elements if isinstance(x, NumberType))
-    )
-    shape = f"{'i32' if is_integer else 'f32'}.16x16x{depth}.{ending or element}"
+    fp8_names = ".".join(_FP8_NAMES[x] for x in elements if isinstance(x, NumberType))
+    shape = f"{_acc_type(element)}.16x16x{depth}.{'iu8' if is_integer else fp8_names or element}"
 
     def arrange(a: Value, b: Value, c: Value) -> list[Value | int]:
         if is_integer:
@@ -232,21 +208,17 @@ def wmma(generation: str, element: Element, b: Element | None = None) -> Matrix:
             return [False, a, False, b, constant(0, i16), c, False, False]
         return [a.view(i16), b.view(i16), c] if element == bf16 else [a, b, c]
 
-    return _matrix(
-        f"v_wmma_{shape}".replace(".", "_"), f"wmma.{shape}", generation, elements, layouts, arrange
-    )
+    return _matrix(f"wmma.{shape}", generation, elements, layouts, arrange)
 
 
 def has_scaled_wmma(elements: tuple[NumberType, NumberType], scales: tuple[object, object]) -> bool:
-    """LLVM compiles the others too, without a word."""
+    """Whether the hardware has this combination. LLVM compiles the others too, without a word."""
     if not {*elements} <= {*SCALED_ELEMENTS} or not {*scales} <= {*SCALE_TYPES}:
         return False
     if elements == (formats.e2m1, formats.e2m1):
         return scales[0] == scales[1]
-    return all(
-        x == formats.e2m1 or scale == formats.e8m0
-        for x, scale in zip(elements, scales, strict=True)
-    )
+    pairs = zip(elements, scales, strict=True)
+    return all(x == formats.e2m1 or scale == formats.e8m0 for x, scale in pairs)
 
 
 @cache
@@ -257,7 +229,7 @@ def scaled_wmma(
     block: int = 32,
     halves: tuple[int, int] = (0, 0),
 ) -> Matrix:
-    """gfx1250's 16x16x128. `halves` says which half of the wave holds each operand's scales."""
+    """Gives gfx1250's 16x16x128. `halves` says which half wave holds each operand's scales."""
     if not has_scaled_wmma((a, b), scale_types) or block not in (16, 32) or not {*halves} <= {0, 1}:
         raise ValueError(
             f"no scaled WMMA takes {a} and {b} with {scale_types} scales on blocks of {block}: "
@@ -270,33 +242,16 @@ def scaled_wmma(
 
     def arrange(a: Value, b: Value, c: Value, *scales: Value) -> list[Value | int]:
         each = zip(halves, map(SCALE_TYPES.index, scale_types), scales, strict=True)
-        return [
-            codes[0],
-            a,
-            codes[1],
-            b,
-            constant(0, i16),
-            c,
-            *(x for one in each for x in one),
-            False,
-            False,
-        ]
+        scaling: list[Value | int] = [x for one in each for x in one]
+        return [codes[0], a, codes[1], b, constant(0, i16), c, *scaling, False, False]
 
-    name, layouts = f"v_wmma_{shape}".replace(".", "_"), (left, right, _sums(16, 32, 8))
-    return _matrix(
-        name,
-        f"wmma.{shape}",
-        "gfx1250",
-        (a, b),
-        layouts,
-        arrange,
-        Scales(layout, scale_types, halves),
-    )
+    layouts, scales = (left, right, _accumulator(16, 32, 8)), Scales(layout, scale_types, halves)
+    return _matrix(f"wmma.{shape}", "gfx1250", (a, b), layouts, arrange, scales)
 
 
 @cache
 def catalogue(target: Target) -> list[Matrix]:
-    """Every one that a target has, for each pair of element types."""
+    """Lists every MFMA and WMMA that a target has, for each pair of element types."""
     return [matrix for matrix in _every() if matrix.needs in target.features]
 
 
@@ -304,7 +259,7 @@ def _every() -> Iterator[Matrix]:
     for (element, depth), edge in product(_MFMA, (16, 32)):
         if (element, edge) != (f64, 32):
             yield mfma(element, edge, depth * 16 // edge)
-    for a, b, edge in product(_FP8_NAMES, _FP8_NAMES, (16, 32)):
+    for a, b, edge in product(_FP8, _FP8, (16, 32)):
         if a.has_negative_zero == b.has_negative_zero:
             yield mfma(a, edge, 512 // edge, b)
     for generation, bytes in _WMMA_BYTES.items():

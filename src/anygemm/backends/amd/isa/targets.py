@@ -21,7 +21,7 @@ _SIBLINGS = {
     "gfx1100": ("gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153"),
     "gfx1201": ("gfx1200",),
 }
-"""Other chips with the same instructions."""
+"""The other chips that have each target's instructions."""
 
 
 def family(name: str) -> str:

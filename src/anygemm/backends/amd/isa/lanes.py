@@ -34,7 +34,7 @@ def dpp8(x: Value, sources: Sequence[int] | int) -> Value:
 
 
 def dot2(a: Value, b: Value, c: ValueLike) -> Value:
-    """c + a[0] * b[0] + a[1] * b[1], from float16 pairs to float32."""
+    """Gives c + a[0] * b[0] + a[1] * b[1], from float16 pairs to float32."""
     operands = [f16.x(2), f16.x(2), f32, boolean]
     return intrinsic("dot2", "llvm.amdgcn.fdot2", [f32], operands, needs="dot2")(a, b, c, False)
 
@@ -51,9 +51,8 @@ def dpp8_dot(share: str = "a", reuse: int = 4, depth: int = 8) -> MatrixInstruct
     along_k = Mode(depth, columns=1)
     shared = LaneLayout((Mode(32, rows=1),), (along_k,))
     own = LaneLayout((Mode(8, rows=1), Mode(4)), (along_k, Mode(reuse, rows=8)))
-    acc = LaneLayout(
-        (Mode(8, columns=1), Mode(4, rows=8)), (Mode(reuse, columns=8), Mode(8, rows=1))
-    )
+    acc_lanes = Mode(8, columns=1), Mode(4, rows=8)
+    acc = LaneLayout(acc_lanes, (Mode(reuse, columns=8), Mode(8, rows=1)))
 
     def apply(a: Value, b: Value, c: Value) -> Value:
         passed, kept = (a, b) if share == "a" else (b, a)
@@ -70,23 +69,17 @@ def dpp8_dot(share: str = "a", reuse: int = 4, depth: int = 8) -> MatrixInstruct
 
 
 def widen(words: Value, element: NumberType, scale: ValueLike, type: Type) -> Value:
-    """gfx950's scaled conversion of a stream of codes, to float32 or bfloat16.
+    """Converts a stream of codes to float32 or bfloat16, by gfx950's v_cvt_scalef32.
 
     Only the exponent of the float32 `scale` counts. FP6 comes in multiples of six words.
     """
-    if (
-        element not in CONVERTIBLE
-        or type not in (f32, bf16)
-        or len(words) % (6 if element.bits == 6 else 1)
-    ):
-        raise ValueError(f"no scaled conversion takes {words.type} of {element} to {type}")
     is_fp6, parts = element.bits == 6, (False, True) if element.bits == 8 else range(4)
+    if element not in CONVERTIBLE or type not in (f32, bf16) or (is_fp6 and len(words) % 6):
+        raise ValueError(f"no scaled conversion takes {words.type} of {element} to {type}")
     name = f"llvm.amdgcn.cvt.scalef32.pk{'32' * is_fp6}.{type}.{CONVERTIBLE[element]}"
     operands = [u32.x(6), f32] if is_fp6 else [u32, f32, boolean if element.bits == 8 else i32]
-    results = [type.x(32 if is_fp6 else 2)]
-    convert = intrinsic(
-        "cvt.scalef32", name, results, operands, needs="gfx950", settings=(element,)
-    )
+    results, settings = [type.x(32 if is_fp6 else 2)], (element,)
+    convert = intrinsic("cvt.scalef32", name, results, operands, needs="gfx950", settings=settings)
     if is_fp6:
         return vector([convert(six, scale) for six in words.split(6)])
     return vector([convert(word, scale, part) for word in words for part in parts])

@@ -22,22 +22,20 @@ OUTSIDE = -(1 << 31)
 """An offset that no buffer reaches, to mask a lane with."""
 
 _RAW_ACCESS = {"gfx9": 0x00020000, "gfx10": 0x31014000, "gfx11": 0x31004000, "gfx12": 0x31004000}
-"""Word 3: 32-bit data, and from gfx10 on, bounds checked in bytes."""
+"""Word 3 of a descriptor asks for 32-bit data, and from gfx10 on, for bounds in bytes."""
 _DESCRIPTOR = u32.x(4)
 _DEVICE_SCOPE, _NON_TEMPORAL = 2 << 3, 1
 _ONLY_VECTOR_MEMORY = {"gfx9": 0x0F70, "gfx10": 0x3F70}
-"""For s_waitcnt: that counter at 0, and the others at their maxima."""
+"""These operands of s_waitcnt have vmcnt at 0, and the other counters at their maxima."""
 
 
 def descriptor(base: Value, size: Value) -> Value:
-    """The four words, from a 64-bit address and a size in bytes."""
-    features = current().target.features
-    if "gfx1250" in features:  # 57 bits of address, then 45 of size
+    """Makes a resource's four words from a 64-bit address and a size in bytes."""
+    if "gfx1250" in current().target.features:  # 57 bits of address, then 45 of size
         words = vector([base.view(u64) | size.to(u64) << 57, size.to(u64) >> 7]).view(u32)
         # Here LLVM would keep them in vector registers, and loop over lanes at each access.
         return vector([uniform(word) for word in words])
-    flags = next((word for name, word in _RAW_ACCESS.items() if name in features), None)
-    if flags is None:
+    if not (flags := _for_generation(_RAW_ACCESS)):
         raise ValueError(f"{current().target.name} has no buffer resources")
     address = (base.view(u64) & (1 << 48) - 1).view(u32)
     return vector([*address, size.to(u32), constant(flags, u32)])
@@ -45,7 +43,7 @@ def descriptor(base: Value, size: Value) -> Value:
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """It must be the same in all lanes. Offsets are in bytes.
+    """A buffer resource, which must be the same in all lanes. Offsets are in bytes.
 
     `glc` makes an access coherent across the device, and `slc` marks it as streaming.
     """
@@ -66,9 +64,8 @@ class Buffer:
         glc: bool = False,
         slc: bool = False,
     ) -> Value:
-        """Up to 16 bytes."""
-        carrier = _carrier(type)
-        load = _access("load", [carrier], [])
+        """Loads up to 16 bytes."""
+        load = _access("load", [_carrier(type)], [])
         return load(self.words, offset, scalar_offset, _cache_bits(glc, slc, loads=True)).view(type)
 
     def store(
@@ -87,14 +84,12 @@ class Buffer:
     def add(
         self, value: Value, offset: Index, scalar_offset: Index = 0, *, slc: bool = False
     ) -> Value:
-        """Atomically, a float32 or an int32; gives what was there. Mask lanes with `when`."""
+        """Adds a float32 or an int32 atomically, and gives the old value. `when` masks lanes."""
         if value.type not in (f32, i32, u32):
             raise TypeError(f"a buffer adds f32, i32 or u32, not {value.type}")
-        name, needs = (
-            ("atomic.fadd", "buffer add") if value.type == f32 else ("atomic.add", "buffers")
-        )
+        name, needs = ("fadd", "buffer add") if value.type == f32 else ("add", "buffers")
         bits = 2 * slc | (_DEVICE_SCOPE if _has_scopes() else 0)
-        add = _access(name, [value.type], [value.type], needs)
+        add = _access(f"atomic.{name}", [value.type], [value.type], needs)
         return add(value, self.words, offset, scalar_offset, bits)
 
     def load_to_shared(
@@ -114,16 +109,13 @@ class Buffer:
         operands = (_DESCRIPTOR, shared_address, *[i32] * 5)
         needs = "gfx950" if size == 16 else "loads to LDS"
         load = Instruction("buffer.load.lds", (), operands, spelling, needs)
-        load.issue(
-            self.words, target, size, offset, scalar_offset, 0, _cache_bits(glc, slc, loads=True)
-        )
+        bits = _cache_bits(glc, slc, loads=True)
+        load.issue(self.words, target, size, offset, scalar_offset, 0, bits)
 
 
 def wait_for_loads() -> None:
-    """This wave's, into LDS. Other waves need a barrier after it."""
-    counts = next(
-        (n for name, n in _ONLY_VECTOR_MEMORY.items() if name in current().target.features), 0
-    )
+    """Waits for this wave's loads into LDS. Other waves need a barrier after it."""
+    counts = _for_generation(_ONLY_VECTOR_MEMORY)
     intrinsic("s_waitcnt", "llvm.amdgcn.s.waitcnt", [], [i32], needs="loads to LDS").issue(counts)
 
 
@@ -135,7 +127,7 @@ class BufferPointer(Pointer):
 
     @classmethod
     def to(cls, place: Pointer) -> BufferPointer:
-        """It reaches 2 GiB forwards from there."""
+        """Gives a pointer that reaches 2 GiB forwards from `place`."""
         return cls(constant(0, u32), place.type, Buffer.over(place))
 
     def advance(self, bytes: Index) -> Pointer:
@@ -145,21 +137,21 @@ class BufferPointer(Pointer):
         return BufferPointer(self.address, type, self.buffer)
 
     def load(self, length: int = 1, *, align: int = 0) -> Value:
-        piece = self._piece(length, align)
-        starts = range(0, length * self.type.size, piece.size)
-        return vector([self.buffer.load(piece, (self.address + at).view(i32)) for at in starts])
+        unit = self._access_type(length, align)
+        starts = range(0, length * self.type.size, unit.size)
+        return vector([self.buffer.load(unit, (self.address + at).view(i32)) for at in starts])
 
     def store(self, value: ValueLike, *, align: int = 0) -> None:
         value = self._checked(value)
-        piece = self._piece(len(value), align)
-        for i, part in enumerate(value.split(piece.length)):
-            self.buffer.store(part, (self.address + i * piece.size).view(i32))
+        unit = self._access_type(len(value), align)
+        for i, part in enumerate(value.split(unit.length)):
+            self.buffer.store(part, (self.address + i * unit.size).view(i32))
 
     def atomic(self, operation: str, value: ValueLike) -> Value:
         assert operation == "add"
         return self.buffer.add(self._checked(value), self.address.view(i32))
 
-    def _piece(self, length: int, align: int) -> Type:
+    def _access_type(self, length: int, align: int) -> Type:
         """Whole words need only a word's alignment."""
         size = length * self.type.size
         return self.type.x(min(size & -size, align if 0 < align < 4 else 16) // self.type.size)
@@ -171,13 +163,13 @@ def _carrier(type: Type) -> Type:
     return {1: u8, 2: u16}.get(type.size, u32.x(type.size // 4))
 
 
-def _access(
-    name: str, results: list[Type], data: list[Type], needs: str = "buffers"
-) -> Instruction:
-    operands = [*data, _DESCRIPTOR, i32, i32, i32]
-    return intrinsic(
-        f"buffer.{name}", f"llvm.amdgcn.raw.buffer.{name}", results, operands, needs=needs
-    )
+def _access(op: str, results: list[Type], data: list[Type], needs: str = "buffers") -> Instruction:
+    name, operands = f"buffer.{op}", [*data, _DESCRIPTOR, i32, i32, i32]
+    return intrinsic(name, f"llvm.amdgcn.raw.{name}", results, operands, needs=needs)
+
+
+def _for_generation(table: dict[str, int]) -> int:
+    return next((word for name, word in table.items() if name in current().target.features), 0)
 
 
 def _has_scopes() -> bool:

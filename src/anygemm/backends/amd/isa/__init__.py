@@ -1,0 +1,1 @@
+"""AMD's instructions, and the targets that have them."""
