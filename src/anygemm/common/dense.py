@@ -67,7 +67,7 @@ class DenseMatrix:
     def rebased(
         self, rebase: Callable[[Pointer], Pointer], row: Index, column: Index
     ) -> DenseMatrix:
-        """Gives a matrix that reaches the elements near this one through another kind of pointer."""
+        """Gives a matrix that reaches elements near this one through another kind of pointer."""
         offset = row * self.strides[0] + column * self.strides[1]
         return replace(self, start=rebase(self.at(row, column)).advance(-offset))
 

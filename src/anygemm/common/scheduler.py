@@ -91,7 +91,7 @@ class Tile:
 
 
 class Gemm:
-    """A kernel's view of its problem. It reads the operands' headers, so it follows the PDL wait."""
+    """A kernel's view of its problem. It reads the headers, so it must follow the PDL wait."""
 
     def __init__(self, kind: ProblemKind, dequants: Dequants, tiles: str = "tiles") -> None:
         self.kind, self.dequants, self._tiles = kind, dequants, tiles

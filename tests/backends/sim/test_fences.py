@@ -7,7 +7,7 @@ from itertools import count
 import numpy as np
 import pytest
 
-from anygemm import api, kernels
+from anygemm import kernels
 from anygemm.backends.nvidia.ptx import pdl, sm80, tma, wgmma
 from anygemm.backends.sim import driver
 from anygemm.backends.sim.machine import SimulationError
@@ -26,6 +26,7 @@ from anygemm.lang import (
     wave,
     when,
 )
+from anygemm.runtime.compile import forget_plans
 
 DEVICE = "sim:sm_90"
 PLANS = {
