@@ -1,4 +1,4 @@
-"""The definition of the result in float64, and how far from it a back end may be."""
+"""Defines the result in float64, and the bound on a back end's error."""
 
 from __future__ import annotations
 
@@ -26,26 +26,24 @@ EPILOGUES: dict[str, Callable[[Array], Array]] = {
 STEEPEST_EPILOGUE = 1.13
 
 UNDERFLOW = 2.0**-100
-"""What one float32 term may lose by being tiny."""
+"""The error that one float32 term may have from underflow."""
 
 
 class Expected(NamedTuple):
     value: Array
     slack: Array
-    """The error allowed before the last rounding."""
+    """The error allowed before the final rounding to D's type."""
     size: Array | float = 0.0
-    """|alpha| * |A| @ |B|"""
+    """The magnitude that the error scales with: |alpha| * |A| @ |B| + |beta * C|."""
 
     def within(self, tolerance: float) -> Expected:
-        """For a plan that has one."""
+        """Widens the slack by a plan's `tolerance`, which is relative to `size`."""
         return self._replace(slack=self.slack + tolerance * self.size) if tolerance else self
 
     def misses(self, result: Array) -> NDArray[np.bool_]:
-        """The elements of `result` that no number within the slack rounds to."""
+        """Marks the elements of `result` that no number within the slack rounds to."""
         if np.iscomplexobj(result):
-            real, imaginary = (
-                Expected(part(self.value), self.slack) for part in (np.real, np.imag)
-            )
+            real, imaginary = (Expected(x, self.slack) for x in (self.value.real, self.value.imag))
             return real.misses(result.real) | imaginary.misses(result.imag)
         with np.errstate(invalid="ignore", over="ignore"):
             slack = np.where(np.isfinite(self.value), self.slack, 0)
@@ -65,7 +63,7 @@ def product(
     epilogue: str | None = None,
     sums: DType = dtypes.float32,
 ) -> Expected:
-    """`a` and `b` hold exact values: dequantize them to float64."""
+    """Gives the result and its bound. Dequantize operands first. `sums` is the accumulator type."""
     a, b = _wide(a), _wide(b)
     if alpha == 0:
         a, b = np.zeros_like(a), np.zeros_like(b)
@@ -73,29 +71,26 @@ def product(
     if c is not None and beta != 0:
         value, size = value + beta * _wide(c), size + np.abs(beta * _wide(c))
     terms = a.shape[-1] * (1 + np.iscomplexobj(value))
-    # A whole unit in the last place for each term, since matrix instructions may truncate.
+    # Each term is allowed a whole ULP, since matrix instructions may truncate.
     slack = (terms + 8) * float(np.finfo(sums).eps) * size
     if sums == dtypes.float32:
         slack += terms * abs(alpha) * UNDERFLOW
     if epilogue is not None:
         value, slack = EPILOGUES[epilogue](value), slack * STEEPEST_EPILOGUE
-    return Expected(
-        np.asarray(value),
-        np.asarray(slack),
-        np.asarray(size) * (STEEPEST_EPILOGUE if epilogue else 1),
-    )
+    size = np.asarray(size) * (STEEPEST_EPILOGUE if epilogue else 1)
+    return Expected(np.asarray(value), np.asarray(slack), size)
 
 
 @np.errstate(invalid="ignore", over="ignore")
 def lost_to_flushing(a: ArrayLike, b: ArrayLike) -> Array:
-    """The most that a product changes if operands below float16's normal range count as zero."""
+    """Bounds a product's change if operands below float16's normal range are flushed to zero."""
     a, b, least = np.abs(_wide(a)), np.abs(_wide(b)), float(np.finfo(np.float16).smallest_normal)
     return np.asarray(np.where(a < least, a, 0) @ b + a @ np.where(b < least, b, 0))
 
 
 @np.errstate(invalid="ignore", over="ignore")
 def rounded(x: Array, dtype: DType) -> Array:
-    """Float64 values rounded once to a type. FP8 saturates, and int32 wraps."""
+    """Rounds float64 values once to a type. FP8 saturates, and int32 wraps."""
     if dtype == dtypes.int32:
         return np.rint(x).astype(np.int64).astype(dtype).astype(np.float64)
     if dtype in dtypes.FP8:

@@ -1,4 +1,4 @@
-"""Times anygemm beside its peers: in turn, on random data and cold weights, all checked."""
+"""Times anygemm against its peers, on random data and cold weights, and checks every result."""
 
 from anygemm.bench.race import Result, Rival, Timing, describe_machine, race, use_threads
 from anygemm.bench.workload import Workload, measure

@@ -17,19 +17,19 @@ ROUNDS = 7
 CPU_ROUND_SECONDS = 0.05
 GPU_ROUND_SECONDS = 0.002
 SETTLE_SECONDS = 0.25
-"""Longer than the thread pools of OpenBLAS and OpenMP spin once they are idle."""
+"""A pause that outlasts the spinning of OpenBLAS's and OpenMP's idle threads."""
 
 
 class Rival(NamedTuple):
     call: Callable[[int], Any]
-    """Runs the product on one copy of the weights."""
+    """Runs the product on the copy of the weights that has the given index."""
     copies: int = 1
 
 
 class Timing(NamedTuple):
     seconds: float
     error: float
-    """The greatest, relative to the largest result."""
+    """The largest absolute error, divided by the largest magnitude of the result."""
 
 
 class Result(NamedTuple):
@@ -37,14 +37,14 @@ class Result(NamedTuple):
     plan: str
     flops: int
     timings: dict[str, Timing]
-    """By rival. Ours are those whose names start with "anygemm"."""
+    """Each rival's timing, by name. Our own rivals' names start with "anygemm"."""
 
     def as_json(self) -> dict[str, Any]:
         return self._asdict() | {"timings": {k: v._asdict() for k, v in self.timings.items()}}
 
 
 def race(rivals: Mapping[str, Rival], device: str, rounds: int = ROUNDS) -> dict[str, float]:
-    """Seconds for one call of each."""
+    """Gives each rival's median time for one call, in seconds."""
     if device.startswith("sim"):
         raise ValueError("the simulator cannot be timed; choose a real device")
     timer = _on_cpu if device == "cpu" else _by_graph_replay
@@ -54,7 +54,7 @@ def race(rivals: Mapping[str, Rival], device: str, rounds: int = ROUNDS) -> dict
 
 
 def use_threads(count: int) -> None:
-    """For anygemm and every peer."""
+    """Sets the thread count of anygemm and of every peer."""
     from threadpoolctl import threadpool_limits
 
     anygemm.set_num_threads(count)

@@ -18,11 +18,11 @@ from anygemm.dispatch import device_name, to_numpy
 from anygemm.formats import FORMATS, Format, dtypes
 
 COLD_BYTES = 256 << 20
-"""Copies of the weights take turns until they fill this, which is several times any cache."""
+"""Copies of the weights fill this many bytes and take turns, so that no cache holds the next."""
 MAX_COPIES = 48
 DENSE_TYPES = ("float64", "float32", "float16", "bfloat16", "complex64", "complex128", "int8")
 CHECKED = 48
-"""Rows and columns of each result."""
+"""The number of rows, and of columns, of each result that are compared with the reference."""
 
 
 @dataclass(frozen=True)
@@ -33,15 +33,15 @@ class Workload:
     a: str | Format = "float32"
     b: str | Format = "float32"
     layouts: str = "rc"
-    """Of A and B: by `r`ows or `c`olumns. Weights held as [N, K] are "c"."""
+    """The layouts of A and B: `r`ow-major or `c`olumn-major. Weights held as [N, K] are "c"."""
     step: int = 1
-    """Multiplies every stride of A and B."""
+    """A factor on every stride of A and B."""
     bias: bool = False
     batch: tuple[int, ...] = ()
     quantizes_a: bool = False
-    """Each call quantizes A anew."""
+    """Whether the timed call includes quantizing A."""
     spread: int = 0
-    """Every other row of the weights is smaller by this many binades."""
+    """Every other row of the [N, K] weights is scaled by 2**-spread."""
 
     def __post_init__(self) -> None:
         if len(self.layouts) != 2 or set(self.layouts) - set("rc"):
@@ -60,7 +60,7 @@ class Workload:
 
 
 class Operands:
-    """Random, on the device. Peers get quantized ones expanded, to `peer_type`."""
+    """A workload's random operands on a device. Peers get them dequantized to `peer_type`."""
 
     def __init__(self, workload: Workload, device: str) -> None:
         self.workload, self.device = workload, device
@@ -71,7 +71,7 @@ class Operands:
         self.w = self._matrix(workload.k, workload.n, workload.layouts[1])
         if workload.spread:
             self.w[..., ::2] *= 2.0**-workload.spread
-        self.a, self.b = self._held(self.x, 0), self._held(self.w, 1)
+        self.a, self.b = self._operand(self.x, 0), self._operand(self.w, 1)
         self.c = self._matrix(1, workload.n, "r") if workload.bias else None
 
     def copies(self, weights: Any, again: Callable[[], Any]) -> list[Any]:
@@ -79,12 +79,12 @@ class Operands:
 
     def ours(self, every_solution: bool) -> dict[str, Rival]:
         workload = self.workload
-        weights = self.copies(self.b, lambda: self._held(self._like(self.w, 1), 1))
+        weights = self.copies(self.b, lambda: self._operand(self._like(self.w, 1), 1))
         out_dtype = self.peer_type if _is_format(workload.a) and _is_format(workload.b) else None
 
         def rival(solution: ag.Plan | None) -> Rival:
             def call(i: int) -> Any:
-                a = self._held(self.x, 0) if workload.quantizes_a else self.a
+                a = self._operand(self.x, 0) if workload.quantizes_a else self.a
                 return ag.gemm(a, weights[i], self.c, out_dtype=out_dtype, solution=solution)
 
             return Rival(call, len(weights))
@@ -94,7 +94,7 @@ class Operands:
         return {"anygemm": rival(None), **others}
 
     def peers(self) -> dict[str, Rival]:
-        a, b = (self._expanded(x, i) for i, x in enumerate((self.a, self.b)))
+        a, b = (self._dequantized(x, i) for i, x in enumerate((self.a, self.b)))
         weights, c = self.copies(b, lambda: self._like(b, 1)), self.c
         if self.device != "cpu":
             return {"cuBLAS": _torch_rival(a, weights, c)}
@@ -105,18 +105,15 @@ class Operands:
                 from torch import from_numpy
 
                 bias = None if c is None else from_numpy(c)
-                found["PyTorch"] = _torch_rival(
-                    from_numpy(a), [from_numpy(w) for w in weights], bias
-                )
+                found["PyTorch"] = _torch_rival(from_numpy(a), list(map(from_numpy, weights)), bias)
         else:
-            wide = a.astype(np.float32), [w.astype(np.float32) for w in weights]
-            found["NumPy float32"] = _numpy_rival(
-                *wide, None if c is None else c.astype(np.float32)
-            )
+            bias = None if c is None else c.astype(np.float32)
+            wide = [w.astype(np.float32) for w in weights]
+            found["NumPy float32"] = _numpy_rival(a.astype(np.float32), wide, bias)
         return found
 
     def checker(self) -> Callable[[str, Any], float]:
-        """Gives a result's error. Ours must be within the library's bound."""
+        """Gives a function that measures a result's error, and holds ours to the error bound."""
         workload = self.workload
         rows, columns = (
             np.linspace(0, n - 1, CHECKED, dtype=int) for n in (workload.m, workload.n)
@@ -126,9 +123,9 @@ class Operands:
             for x in (self.a, self.b)
         )
         c = None if self.c is None else _on_host(self.c[..., columns])
-        sums = dtypes.float64 if self.peer_type in ("float64", "complex128") else dtypes.float32
+        acc_type = dtypes.float64 if self.peer_type in ("float64", "complex128") else dtypes.float32
         expected = reference.product(
-            _on_host(a[..., rows, :]), _on_host(b[..., columns]), c, sums=sums
+            _on_host(a[..., rows, :]), _on_host(b[..., columns]), c, sums=acc_type
         )
 
         def error_of(name: str, result: Any) -> float:
@@ -143,37 +140,37 @@ class Operands:
 
     def _matrix(self, rows: int, columns: int, layout: str) -> Any:
         shape = (*self.workload.batch, rows, columns)
-        spread = 30 if self.peer_type == "int8" else 1
+        gain = 30 if self.peer_type == "int8" else 1
         if self.device == "cpu":
-            values = self._random.standard_normal(shape, np.float32) * spread
+            values = self._random.standard_normal(shape, np.float32) * gain
             if self.peer_type.startswith("complex"):
                 values = values + 1j * self._random.standard_normal(shape, np.float32)
             return self._laid_out(values.astype(self.peer_type), layout)
         import torch
 
-        numbers = torch.randn(shape, device=self.device.replace("hip", "cuda")) * spread
+        numbers = torch.randn(shape, device=self.device.replace("hip", "cuda")) * gain
         return self._laid_out(numbers.to(getattr(torch, self.peer_type)), layout)
 
     def _laid_out(self, values: Any, layout: str) -> Any:
         if layout == "c":
             return self._laid_out(values.mT, "r").mT
         shape = (*values.shape[:-1], values.shape[-1] * self.workload.step)
-        room = np.zeros(shape, values.dtype) if self.device == "cpu" else values.new_zeros(shape)
-        room[..., :: self.workload.step] = values
-        return room[..., :: self.workload.step]
+        buffer = np.zeros(shape, values.dtype) if self.device == "cpu" else values.new_zeros(shape)
+        buffer[..., :: self.workload.step] = values
+        return buffer[..., :: self.workload.step]
 
     def _like(self, values: Any, which: int) -> Any:
         return self._laid_out(values, self.workload.layouts[which])
 
-    def _held(self, values: Any, which: int) -> Any:
+    def _operand(self, values: Any, which: int) -> Any:
         kind = (self.workload.a, self.workload.b)[which]
         if not _is_format(kind):
             return values
         return ag.quantize(values, kind, axis=-1 if self.workload.layouts[which] == "r" else -2)
 
-    def _expanded(self, held: Any, which: int) -> Any:
-        is_quantized = isinstance(held, ag.QuantizedTensor)
-        return self._like(held.dequantize(self.peer_type), which) if is_quantized else held
+    def _dequantized(self, operand: Any, which: int) -> Any:
+        is_quantized = isinstance(operand, ag.QuantizedTensor)
+        return self._like(operand.dequantize(self.peer_type), which) if is_quantized else operand
 
 
 MorePeers = Callable[[Operands], dict[str, Rival]]

@@ -1,4 +1,4 @@
-"""compressed-tensors, the layout of vLLM and llm-compressor. We write it too."""
+"""Reads and writes compressed-tensors, the checkpoint layout of vLLM and llm-compressor."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from anygemm.checkpoints.layer import E4M3, Array, Layer, Tensors, layer, stems
 from anygemm.formats import FORMATS, Format
 from anygemm.tensor import QuantizedTensor
 
-# The element, its bits and the scale, by the layout's name.
+# Each layout's name gives its element type, that type's bits, and its scale type.
 _LAYOUTS = {
     "mxfp4-pack-quantized": ("e2m1", 4, "e8m0"),
     "mxfp6-pack-quantized": ("e2m3", 6, "e8m0"),
@@ -47,8 +47,8 @@ def layers(tensors: Tensors, config: Any) -> Iterator[Layer]:
         format = next(iter(distinct)) if len(distinct) == 1 else _targeted(stem, formats)
         data = tensors.pop(f"{stem}.{_data_name(format)}")
         scales = tensors.pop(f"{stem}.weight_scale")
-        outer = tensors.pop(f"{stem}.weight_global_scale") if format.tensor_scale else None
-        found = layer(f"{stem}.weight", format, data, scales, outer, outer_divides=True)
+        global_scale = tensors.pop(f"{stem}.weight_global_scale") if format.tensor_scale else None
+        found = layer(f"{stem}.weight", format, data, scales, global_scale, is_reciprocal=True)
         shape = tensors.pop(f"{stem}.weight_shape", None)
         if shape and (shape.shape != (len(found.shape),) or tuple(shape.read()) != found.shape):
             raise ValueError(f"{shape.name} disagrees with {data.name}, which holds {found.shape}")
@@ -56,12 +56,12 @@ def layers(tensors: Tensors, config: Any) -> Iterator[Layer]:
 
 
 def can_hold(format: Format, columns: int) -> bool:
-    """Its groups must be whole."""
+    """Whether the layout can hold rows of this length: it allows no short block in a row."""
     return format.block[0] != 1 or columns % (format.block[1] or 1) == 0
 
 
 def parts(name: str, tensor: QuantizedTensor) -> Iterator[tuple[str, Array]]:
-    """For a matrix on the host."""
+    """Gives the named arrays that store a quantized matrix, which must be on the host."""
     stem, format = name.removesuffix(".weight"), tensor.format
     data, scales = tensor.packed(), tensor.scales()
     yield f"{stem}.{_data_name(format)}", data.view(E4M3) if format.element.bits == 8 else data
@@ -72,23 +72,16 @@ def parts(name: str, tensor: QuantizedTensor) -> Iterator[tuple[str, Array]]:
 
 
 def config_for(format: Format, quantized: Sequence[str], others: Sequence[str]) -> dict[str, Any]:
-    """Both lists are of modules' names, as transformers has them."""
+    """Makes a `quantization_config`. Both lists name modules as transformers does."""
     key = format.element.name, format.element.bits, format.scale.name
     name = next(name for name, known in _LAYOUTS.items() if known == key)
     rows, length = format.block
-    weights: dict[str, Any] = {
-        "type": "float",
-        "num_bits": key[1],
-        "symmetric": True,
-        "dynamic": False,
-    }
+    weights = {"type": "float", "num_bits": key[1], "symmetric": True, "dynamic": False}
     if length is None:
         weights |= {"strategy": "channel" if rows else "tensor"}
     elif rows == 1:
-        weights |= {
-            "strategy": "tensor_group" if format.tensor_scale else "group",
-            "group_size": length,
-        }
+        strategy = "tensor_group" if format.tensor_scale else "group"
+        weights |= {"strategy": strategy, "group_size": length}
     else:
         weights |= {"strategy": "block", "block_structure": [rows, length]}
     if format.scale_dtype == np.uint8:
@@ -105,7 +98,7 @@ def config_for(format: Format, quantized: Sequence[str], others: Sequence[str]) 
 
 
 def _targets(quantized: Sequence[str], others: Sequence[str]) -> list[str]:
-    """Patterns that match these modules and no other.
+    """Gives patterns that match the `quantized` modules and none of the `others`.
 
     "Linear" would take in a head that is added later. Each pattern is the shortest safe end of a
     name, since the start depends on the class, or the program, that loads the model.
@@ -154,7 +147,7 @@ def _format(name: str, weights: Any) -> Format:
 
 
 def _targeted(module: str, formats: dict[str, Format]) -> Format:
-    """A name goes before a pattern, and that before a class."""
+    """Finds a module's format: by its exact name, or else a pattern, or else its class."""
     patterns = [x for x in sorted(formats) if x.startswith("re:") and _matches(x[3:], module)]
     for target in (module, *patterns, "Linear"):
         if target in formats:

@@ -24,7 +24,7 @@ from anygemm.formats import Format, blocks
 from anygemm.tensor import QuantizedTensor, quantize
 
 SHARD_BYTES = 8 << 30
-"""Of the original. Writing a shard takes its room on the disk twice, for a moment."""
+"""The bytes of the original that go into one shard. A shard is briefly on disk twice."""
 LAYOUTS = ("compressed-tensors", "anygemm")
 
 _WEIGHTS_AGAIN = re.compile(
@@ -42,7 +42,7 @@ def _by_names(checkpoint: Checkpoint, config: dict[str, Any], skip: Sequence[str
 
 
 class Conversion:
-    """Making one checks everything that can be known before any work is done."""
+    """One job of quantizing a model. The constructor checks all it can before `run` starts."""
 
     def __init__(
         self,
@@ -70,10 +70,10 @@ class Conversion:
         if layout == "compressed-tensors" and (cause := self._cannot_be_held(wanted)):
             raise ValueError(f"the compressed-tensors layout {cause}")
         self.reason = "" if layout else self._against_compressed_tensors(wanted, ragged)
-        """Why our own layout was chosen."""
+        """Why our own layout was chosen over compressed-tensors, or "" if it was not our choice."""
         self.is_compressed_tensors = layout != "anygemm" and not self.reason
         self.ragged = ragged if self.is_compressed_tensors else set()
-        """Layers that stay as they are, since that layout has no short blocks."""
+        """The layers that stay dense because compressed-tensors allows no short block."""
         self.chosen = set(self._selection.modules) - self.ragged
         if not self.chosen:
             raise ValueError(f"{source} has no linear layer that {format} can hold")
@@ -88,7 +88,7 @@ class Conversion:
         return sum(x.nbytes for x in self._stored)
 
     def run(self, advance: Callable[[int], None]) -> None:
-        """`advance` is told of the bytes read. The folder appears whole, or not at all."""
+        """Writes the folder atomically, and calls `advance` with the size of each tensor read."""
         target = self.target.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
         partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
@@ -100,7 +100,7 @@ class Conversion:
             self._write_config(partial)
             self._write_weights(partial, advance)
             self._check_free()
-            with suppress(FileNotFoundError):  # Windows renames nothing over a folder
+            with suppress(FileNotFoundError):  # Windows cannot rename over a folder.
                 target.rmdir()
             partial.rename(target)
         finally:
@@ -156,12 +156,12 @@ class Conversion:
         for stored in self._stored:
             shards.setdefault(start // SHARD_BYTES, []).append(stored)
             start += stored.nbytes
-        homes, sizes = dict[str, str](), list[int]()
+        file_of, sizes = dict[str, str](), list[int]()
 
         def arrays(shard: list[Stored], file: str) -> Iterator[tuple[str, Array]]:
             for stored in shard:
                 for name, array in self._converted(stored.name):
-                    homes[name] = file
+                    file_of[name] = file
                     sizes.append(array.nbytes)
                     yield name, array
                 advance(stored.nbytes)
@@ -170,14 +170,11 @@ class Conversion:
         if self._selection.unused:
             metadata[native.UNUSED] = json.dumps(self._selection.unused)
         for i, shard in enumerate(shards.values(), 1):
-            file = (
-                f"model-{i:05}-of-{len(shards):05}.safetensors"
-                if len(shards) > 1
-                else folders.WEIGHTS
-            )
+            numbered = f"model-{i:05}-of-{len(shards):05}.safetensors"
+            file = numbered if len(shards) > 1 else folders.WEIGHTS
             safetensors.write(folder / file, arrays(shard, file), metadata)
         if len(shards) > 1:
-            index = {"metadata": {"total_size": sum(sizes)}, "weight_map": homes}
+            index = {"metadata": {"total_size": sum(sizes)}, "weight_map": file_of}
             (folder / folders.INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
     def _converted(self, name: str) -> Iterator[tuple[str, Array]]:
@@ -191,17 +188,14 @@ class Conversion:
         return plain_arrays(entry_name(name), tensor)
 
     def _quantized(self, names: list[str]) -> dict[str, QuantizedTensor]:
-        """As one matrix, so that they share the tensor scale, of which vLLM keeps only one."""
+        """Quantizes fused layers as one matrix, since vLLM keeps one tensor scale for them all."""
         parts = [self.checkpoint[name] for name in names]
         values = parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=np.float32)
         if names[0] in self._selection.transposed:
             values = values.mT
         whole = quantize(values, self.format, rule=self._rule)
-        scales, nan = whole.scales(), blocks.scale_code_limits
-        is_nan = (
-            np.isnan(scales) if scales.dtype.kind == "f" else scales == nan(whole.format.scale)[2]
-        )
-        if is_nan.any():
+        scales, nan_code = whole.scales(), blocks.scale_code_limits(self.format.scale)[2]
+        if (np.isnan(scales) if scales.dtype.kind == "f" else scales == nan_code).any():
             raise ValueError(
                 f"{' or '.join(names)} holds a NaN or an infinity; mend it, or --skip it"
             )
@@ -223,7 +217,7 @@ def dense_entries(checkpoint: Checkpoint) -> list[Stored]:
 
 
 def _with_scheme(config: dict[str, Any], scheme: dict[str, Any]) -> dict[str, Any]:
-    """Each tower's config gets it too, since a user may load that tower alone."""
+    """Adds the scheme to a config and to each tower's, since a user may load a tower alone."""
     towers = {k: x for k, x in config.items() if isinstance(x, dict) and "model_type" in x}
     inner = {name: _with_scheme(tower, scheme) for name, tower in towers.items()}
     return config | inner | {"quantization_config": scheme}
@@ -236,7 +230,7 @@ def _copy_permissions(source: Path, folder: Path) -> None:
 
 
 def _copy_folder(source: Path, copy: Path, output: Path) -> None:
-    """It follows links to files, which the Hub's cache is made of, but not links to folders."""
+    """Copies a folder. It follows links to files, as in the Hub's cache, but not to folders."""
     if source.resolve() == output:
         return
     copy.mkdir()

@@ -1,4 +1,4 @@
-"""DeepSeek's block FP8, and the other checkpoints whose method is "fp8"."""
+"""Reads DeepSeek's block FP8, and the other checkpoints whose `quant_method` is "fp8"."""
 
 from __future__ import annotations
 
@@ -16,14 +16,11 @@ def layers(tensors: Tensors, config: Any) -> Iterator[Layer]:
         raise ValueError(f"fmt {config['fmt']!r} is not supported")
     rows, length = config.get("weight_block_size") or (None, None)
     format = Format("e4m3", "float32", (rows, length))
-    # Despite its name, a scale_inv multiplies.
-    for suffix, of_data in (
-        ("_scale_inv", ""),
-        (".weight_scale", ".weight"),
-        (".scale", ".weight"),
-    ):
+    # Despite its name, a scale_inv multiplies the codes.
+    data_suffixes = {"_scale_inv": "", ".weight_scale": ".weight", ".scale": ".weight"}
+    for suffix, data_suffix in data_suffixes.items():
         for stem in stems(tensors, suffix):
-            name = stem + of_data
+            name = stem + data_suffix
             if suffix == ".scale" and (name not in tensors or tensors[name].dtype.itemsize > 1):
                 continue
             data, scales = tensors.pop(name), tensors.pop(stem + suffix)
@@ -37,7 +34,5 @@ def layers(tensors: Tensors, config: Any) -> Iterator[Layer]:
 
 
 def _fp4(name: str, data: Stored, scales: Stored) -> Layer:
-    is_bytes = scales.dtype.itemsize == 1
-    return layer(
-        name, FORMATS["mxfp4"] if is_bytes else Format("e2m1", "float32", 32), data, scales
-    )
+    format = FORMATS["mxfp4"] if scales.dtype.itemsize == 1 else Format("e2m1", "float32", 32)
+    return layer(name, format, data, scales)

@@ -1,4 +1,4 @@
-"""Which files make up a checkpoint."""
+"""Finds the files that make up a checkpoint."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ PathLike = str | os.PathLike[str]
 INDEX = "model.safetensors.index.json"
 WEIGHTS = "model.safetensors"
 MAX_SHARDS = 900
-"""Each stays open, and a process may usually hold 1024 files."""
+"""Every shard stays open, and a process may usually hold only 1024 open files."""
 COPIES_OF_WEIGHTS = ("original", "onnx", "openvino", "coreml", "metal", "checkpoint-*")
 """Sub-folders that hold a model's weights again, for other programs or from its training."""
 
@@ -33,14 +33,14 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def shards(path: Path) -> dict[Path, set[str]]:
-    """The files, each with the tensors that an index says it has."""
+    """Gives a checkpoint's files, each with the names that an index, if any, says it holds."""
     if not path.is_dir():
         if path.name.endswith(".index.json"):
             return _indexed(path)
         return {file: set() for file in (_series(path) if path.suffix == ".gguf" else [path])}
     # As in transformers, a single file goes before an index, which may be left from an older save.
     for pattern in (WEIGHTS, INDEX, "*.safetensors.index.json", "*.safetensors", "*.gguf"):
-        # Hidden files are an archiver's or an editor's.
+        # Hidden files are skipped, since archivers and editors leave them behind.
         if found := sorted(x for x in path.glob(pattern) if not x.name.startswith(".")):
             if pattern.endswith(".json"):
                 return {file: names for index in found for file, names in _indexed(index).items()}
@@ -58,7 +58,7 @@ def is_hub_name(name: PathLike) -> bool:
 
 
 def model_path(name: PathLike) -> Path:
-    """A path, or else the name of a model on the Hugging Face Hub, which is then downloaded."""
+    """Gives a model's local path, and downloads it first if it is a name on the Hub."""
     if not is_hub_name(name):
         return Path(name).expanduser()
     from huggingface_hub import snapshot_download
@@ -83,7 +83,7 @@ def _indexed(index: Path) -> dict[Path, set[str]]:
 
 
 def _series(file: Path) -> list[Path]:
-    """All the shards that a name such as `model-00001-of-00003` speaks of."""
+    """Gives all the shards that a name such as `model-00001-of-00003` implies."""
     match = re.fullmatch(r"(.*-)(\d+)(-of-(\d+))", file.stem)
     if not match:
         return [file]

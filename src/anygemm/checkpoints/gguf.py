@@ -1,4 +1,4 @@
-"""GGUF: the container, and its MXFP4, NVFP4 and Q8_0 tensors."""
+"""Reads the GGUF container, and its MXFP4, NVFP4 and Q8_0 tensors."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anygemm.checkpoints.layer import Array, Layer, Tensors, tensor_scale
+from anygemm.checkpoints.layer import Array, Layer, Tensors, read_tensor_scale
 from anygemm.checkpoints.stored import (
     MAX_HEADER_BYTES,
     MAX_TENSORS,
@@ -29,7 +29,7 @@ class _Blocks(NamedTuple):
     format: Format
     length: int
     split: Callable[[Array], tuple[Array, Array]]
-    """Into codes and scales."""
+    """Splits an array of block records into codes and scales."""
 
 
 def _mxfp4(blocks: Array) -> tuple[Array, Array]:
@@ -44,12 +44,12 @@ def _nvfp4(blocks: Array) -> tuple[Array, Array]:
 
 
 def _q8(blocks: Array) -> tuple[Array, Array]:
-    """Our int8 has six fraction bits."""
+    """Splits Q8_0 blocks. Our int8 means code / 64, so the scales are multiplied by 64."""
     return blocks["codes"], blocks["scale"].astype(np.float32) * 64
 
 
 def _nibbles(codes: Array) -> Array:
-    """The low ones are a block's first half."""
+    """Unpacks 4-bit codes: the low nibbles are a block's first half, the high its second."""
     return np.concatenate([codes & 15, codes >> 4], axis=-1)
 
 
@@ -62,10 +62,7 @@ _BLOCKS = {
     _Q8: _Blocks(Format("int8", "float32", 32), 32, _q8),
 }
 _TYPES = {
-    **{
-        number: np.dtype(f"i{size}")
-        for number, size in zip(range(24, 28), (1, 2, 4, 8), strict=True)
-    },
+    **{24 + i: np.dtype(f"i{1 << i}") for i in range(4)},
     0: dtypes.float32,
     1: dtypes.float16,
     28: dtypes.float64,
@@ -79,9 +76,9 @@ _VALUE_BYTES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12
 
 
 def read_header(file: File) -> tuple[list[Stored | Unreadable], int]:
-    """Its tensors, and the number of files that the model is split into.
+    """Gives the file's tensors, and the number of files that the model is split into.
 
-    A tensor of blocks has a record type, and its shape counts them.
+    A quantized tensor has a record dtype, one record to a block, so its shape counts blocks.
     """
     header = _Cursor(file)
     _, version, count, fields = header.take("<4sIQQ")
@@ -113,27 +110,25 @@ def layers(tensors: Tensors) -> Iterator[Layer]:
     for blocks in [x for x in tensors.values() if x.dtype in _BLOCKS]:
         kind, stem = _BLOCKS[tensors.pop(blocks.name).dtype], blocks.name.removesuffix(".weight")
         shape, format = (*blocks.shape[:-1], blocks.shape[-1] * kind.length), kind.format
-        outer = tensors.pop(f"{stem}.scale", None) if format.tensor_scale else None
-        if outer and (
-            outer.dtype != dtypes.float32
-            or math.prod(outer.shape) not in (1, math.prod(shape[:-2]))
-        ):
-            raise ValueError(f"{outer.name} must be one float32, or one for each expert")
-        yield Layer(blocks.name, format, shape, blocks.file, partial(_read, blocks, outer, shape))
+        scale = tensors.pop(f"{stem}.scale", None) if format.tensor_scale else None
+        counts = 1, math.prod(shape[:-2])
+        if scale and (scale.dtype != dtypes.float32 or math.prod(scale.shape) not in counts):
+            raise ValueError(f"{scale.name} must be one float32, or one for each expert")
+        yield Layer(blocks.name, format, shape, blocks.file, partial(_read, blocks, scale, shape))
 
 
-def _read(blocks: Stored, outer: Stored | None, shape: tuple[int, ...]) -> QuantizedTensor:
+def _read(blocks: Stored, scale: Stored | None, shape: tuple[int, ...]) -> QuantizedTensor:
     format, _, split = _BLOCKS[blocks.dtype]
     codes, scales = split(blocks.read())
-    multiplier = tensor_scale(outer, shape) if format.tensor_scale else None
+    tensor_scale = read_tensor_scale(scale, shape) if format.tensor_scale else None
     grid = scales.reshape(format.scales_shape(shape))
-    return QuantizedTensor.from_codes(codes.reshape(shape), grid, format, multiplier)
+    return QuantizedTensor.from_codes(codes.reshape(shape), grid, format, tensor_scale)
 
 
 def _placed(
     file: File, described: list[tuple[str, tuple[int, ...], int, int]], start: int, alignment: int
 ) -> Iterator[Stored | Unreadable]:
-    """Tensors lie end to end. A gap or an overlap means that a shape or a type is wrong."""
+    """Locates the tensors, which must lie end to end: a gap or overlap means a wrong header."""
     end: int | None = 0
     for name, shape, kind, offset in sorted(described, key=lambda tensor: tensor[3]):
         if end is not None and offset != end:
@@ -141,11 +136,8 @@ def _placed(
         file.check_holds(start, offset)
         if kind not in _TYPES:
             end = None
-            yield Unreadable(
-                name,
-                file,
-                f"ggml type {kind} is not supported; MXFP4, NVFP4, Q8_0 and plain numbers are",
-            )
+            cause = f"ggml type {kind} is not supported; MXFP4, NVFP4, Q8_0 and plain numbers are"
+            yield Unreadable(name, file, cause)
             continue
         if blocks := _BLOCKS.get(_TYPES[kind]):
             if not shape or 0 in shape or shape[-1] % blocks.length:

@@ -1,4 +1,4 @@
-"""gpt-oss: MXFP4 experts, under Hugging Face's names or OpenAI's own."""
+"""Reads gpt-oss's MXFP4 experts, under Hugging Face's names or OpenAI's own."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ def layers(tensors: Tensors, config: Any) -> Iterator[Layer]:
 
 
 def original_layers(tensors: Tensors) -> Iterator[Layer]:
-    """No config speaks of these, but their names and shapes leave no doubt."""
+    """Finds layers under OpenAI's names. No config mentions them, but the names are distinct."""
     return _layers(tensors, "_weight.")
 
 
-def _layers(tensors: Tensors, joint: str) -> Iterator[Layer]:
-    for stem in stems(tensors, f"{joint}blocks"):
-        blocks, scales = (tensors.pop(f"{stem}{joint}{part}") for part in ("blocks", "scales"))
+def _layers(tensors: Tensors, separator: str) -> Iterator[Layer]:
+    for stem in stems(tensors, f"{separator}blocks"):
+        blocks, scales = (tensors.pop(f"{stem}{separator}{x}") for x in ("blocks", "scales"))
         if len(blocks.shape) < 3 or blocks.shape[-1] != 16:
             raise ValueError(f"{blocks.name} is {blocks.shape}, not rows of 16-byte blocks")
         rows = blocks._replace(shape=(*blocks.shape[:-2], blocks.shape[-2] * 16))

@@ -16,7 +16,7 @@ from anygemm.tensor import QuantizedTensor
 
 Array = NDArray[Any]
 Tensors = dict[str, Stored]
-"""By name. A producer takes out those that it uses."""
+"""The stored arrays, by name. Each producer's reader removes those that it claims."""
 
 E8M0, E4M3 = np.dtype("float8_e8m0fnu"), np.dtype("float8_e4m3fn")
 _FLOAT_SCALES = (dtypes.float32, *dtypes.HALVES, E8M0)
@@ -30,7 +30,7 @@ class Layer:
     file: File
     read: Callable[[], QuantizedTensor]
     outputs_first: bool = True
-    """It is [N, K]. Otherwise it lies as the model's own parameter would in a plain file."""
+    """Whether it is stored as [N, K]. If not, it is oriented as the dense parameter would be."""
 
 
 def entry_name(stem: str) -> str:
@@ -42,13 +42,13 @@ def layer(
     format: Format,
     data: Stored,
     scales: Stored,
-    outer: Stored | None = None,
+    tensor_scale: Stored | None = None,
     *,
     is_packed: bool = True,
-    outer_divides: bool = False,
+    is_reciprocal: bool = False,
     arrange: Callable[[Array], Array] | None = None,
 ) -> Layer:
-    """The usual layout: rows of codes, and a grid of scales, unless they need `arrange`."""
+    """Checks rows of codes and a grid of scales. `arrange` unswizzles scales, if need be."""
     element = format.element
     shape = unpacked_shape(data, element.bits if is_packed else 8)
     if element.bits == 8 and dtypes.FP8.get(data.dtype) != element:
@@ -58,26 +58,29 @@ def layer(
     byte_types = (dtypes.uint8, E8M0 if format.scale == e8m0 else E4M3)
     _check_type(scales, byte_types if format.scale_dtype == dtypes.uint8 else _FLOAT_SCALES, format)
     grid = format.scales_shape(shape)
-    serves_all = format.block == (None, None) and not _without_last_ones(scales.shape)
-    if not (arrange or serves_all) and _without_last_ones(scales.shape) != _without_last_ones(grid):
+    is_scalar = format.block == (None, None) and not _without_last_ones(scales.shape)
+    if not (arrange or is_scalar) and _without_last_ones(scales.shape) != _without_last_ones(grid):
         raise ValueError(f"{scales.name} is {scales.shape}, but {format} of {shape} needs {grid}")
-    if outer:
-        _check_type(outer, _FLOAT_SCALES, format)
-        if _without_last_ones(outer.shape) not in ((), _without_last_ones(shape[:-2])):
-            raise ValueError(f"{outer.name} is {outer.shape}, but needs one number for each matrix")
+    if tensor_scale:
+        _check_type(tensor_scale, _FLOAT_SCALES, format)
+        if _without_last_ones(tensor_scale.shape) not in ((), _without_last_ones(shape[:-2])):
+            raise ValueError(
+                f"{tensor_scale.name} is {tensor_scale.shape}, but needs one number for each matrix"
+            )
 
     def read() -> QuantizedTensor:
-        held = (
-            arrange(scales.read()) if arrange else scales.read().reshape(() if serves_all else grid)
-        )
+        held = scales.read()
+        held = arrange(held) if arrange else held.reshape(() if is_scalar else grid)
         if format.scale == ue4m3 and (held.view(np.uint8) > 0x80).any():
             raise ValueError(f"{scales.name} holds a negative scale")
         if format.scale_dtype == dtypes.float32:
             held = held.astype(np.float32)
-        multiplier = tensor_scale(outer, shape, outer_divides) if format.tensor_scale else None
+        factor = (
+            read_tensor_scale(tensor_scale, shape, is_reciprocal) if format.tensor_scale else None
+        )
         if is_packed:
-            return QuantizedTensor.from_packed(data.read(), held, format, shape, multiplier)
-        return QuantizedTensor.from_codes(data.read(), held, format, multiplier)
+            return QuantizedTensor.from_packed(data.read(), held, format, shape, factor)
+        return QuantizedTensor.from_codes(data.read(), held, format, factor)
 
     return Layer(name, format, shape, data.file, read)
 
@@ -92,10 +95,10 @@ def unpacked_shape(data: Stored, bits: int) -> Shape:
 
 
 @np.errstate(divide="ignore", over="ignore", invalid="ignore")
-def tensor_scale(outer: Stored | None, shape: Shape, divides: bool = False) -> Array:
-    values = outer.read().astype(np.float32) if outer else np.ones((), np.float32)
+def read_tensor_scale(stored: Stored | None, shape: Shape, is_reciprocal: bool = False) -> Array:
+    values = stored.read().astype(np.float32) if stored else np.ones((), np.float32)
     values = values.reshape(shape[:-2] if values.size > 1 else ())
-    return np.asarray(1 / values if divides else values)
+    return np.asarray(1 / values if is_reciprocal else values)
 
 
 def stems(tensors: Tensors, suffix: str) -> list[str]:

@@ -9,10 +9,10 @@ from anygemm.checkpoints.layer import Layer, Tensors
 from anygemm.checkpoints.stored import Stored, blaming
 from anygemm.formats import dtypes
 
-_OF_ACTIVATIONS = r"input_(global_)?scale(_2)?|input_zero_point|activation_scale"
-_OF_ATTENTION = r"(output|kv|[qkv]|prob|prob_output)_(scale|zero_point)|[kv]_bias"
-HARMLESS = re.compile(rf"(^|\.|_proj_)({_OF_ACTIVATIONS}|{_OF_ATTENTION})$")
-"""What a producer needs to round activations and the KV cache. We leave those unrounded."""
+_INPUT_SCALES = r"input_(global_)?scale(_2)?|input_zero_point|activation_scale"
+_ATTENTION_SCALES = r"(output|kv|[qkv]|prob|prob_output)_(scale|zero_point)|[kv]_bias"
+HARMLESS = re.compile(rf"(^|\.|_proj_)({_INPUT_SCALES}|{_ATTENTION_SCALES})$")
+"""Matches the scales for quantizing activations and the KV cache, which we do not apply."""
 
 _PART_OF_A_SCHEME = re.compile(
     r"(^|[._])(weight_(packed|scale|global_scale|zero_point|g_idx|qdata)\w*|scale_inv|qweight|qzeros"
@@ -23,12 +23,12 @@ _PART_OF_A_SCHEME = re.compile(
 def drop_activation_scales(layers: Sequence[Layer], tensors: Tensors) -> None:
     stems = {_stem(layer.name) for layer in layers}
     for name in list(tensors):
-        if any(re.fullmatch(_OF_ACTIVATIONS, part[1:]) for part in _parts_of(name, stems)):
+        if any(re.fullmatch(_INPUT_SCALES, part[1:]) for part in _suffixes(name, stems)):
             del tensors[name]
 
 
 def check(layers: Sequence[Layer], tensors: Tensors, method: str | None) -> None:
-    """Refuses what would change a layer's meaning if it were passed over."""
+    """Refuses any unclaimed tensor that would change a layer's meaning if it were ignored."""
     codes = {_stem(x.name) for x in tensors.values() if _may_be_codes(x)}
     stems = {_stem(layer.name) for layer in layers}
     for name, left in tensors.items():
@@ -36,8 +36,8 @@ def check(layers: Sequence[Layer], tensors: Tensors, method: str | None) -> None
         is_unknown = (
             _PART_OF_A_SCHEME.search(name)
             or (method and is_bare)
-            or any(map(_changes_its_layer, _parts_of(name, stems)))
-            or any(map(_changes_its_layer, _parts_of(name, codes)))
+            or any(map(_changes_its_layer, _suffixes(name, stems)))
+            or any(map(_changes_its_layer, _suffixes(name, codes)))
         )
         if not is_unknown or HARMLESS.search(name):
             continue
@@ -59,14 +59,14 @@ def _may_be_codes(stored: Stored) -> bool:
     return is_weight and stored.dtype.itemsize == 1 and stored.dtype.kind != "b"
 
 
-def _parts_of(name: str, stems: Container[str]) -> Iterator[str]:
-    """The rest of the name, from its dot or underscore, for each of these that it starts with."""
-    joints = (match.start() for match in re.finditer(r"[._]", name))
-    return (name[joint:] for joint in joints if name[:joint] in stems)
+def _suffixes(name: str, stems: Container[str]) -> Iterator[str]:
+    """Gives what follows each stem that `name` starts with, from the dot or underscore on."""
+    cuts = (match.start() for match in re.finditer(r"[._]", name))
+    return (name[cut:] for cut in cuts if name[:cut] in stems)
 
 
 def _changes_its_layer(part: str) -> bool:
     if part.startswith("_"):
-        # `q_proj_norm.weight` is another module's, but `down_proj_scale` is not.
+        # `q_proj_norm.weight` belongs to another module, but `down_proj_scale` to this layer.
         return "." not in part and re.search("scale|zero", part) is not None
     return part != ".weight" and not part.endswith("bias")

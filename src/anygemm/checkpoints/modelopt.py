@@ -1,4 +1,4 @@
-"""NVIDIA ModelOpt."""
+"""Reads the checkpoints of NVIDIA ModelOpt."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _FORMATS = {
 
 
 class _Transposed(Stored):
-    """Its shape is that of its transposed matrices, which is what `read` gives."""
+    """A stored array whose `shape` and `read` both have the last two axes swapped."""
 
     def read(self) -> Array:
         return Stored(*_transposed(self)).read().mT
@@ -33,17 +33,17 @@ def layers(tensors: Tensors, config: Any) -> Iterator[Layer]:
     is_mixed = config["quant_algo"] == "MIXED_PRECISION"
     usual = None if is_mixed or config["quant_algo"] is None else _format(config)
     # Experts that a model holds in one parameter have `_` where a layer has a dot.
-    for joint in "._":
-        for stem in stems(tensors, f"{joint}weight_scale"):
+    for separator in "._":
+        for stem in stems(tensors, f"{separator}weight_scale"):
             format = usual or _format(_listed(stem, config) if is_mixed else config)
-            data = tensors.pop(f"{stem}.weight" if joint == "." else stem)
-            scales = tensors.pop(f"{stem}{joint}weight_scale")
-            outer = tensors.pop(f"{stem}{joint}weight_scale_2") if format.tensor_scale else None
+            data = tensors.pop(f"{stem}.weight" if separator == "." else stem)
+            scales = tensors.pop(f"{stem}{separator}weight_scale")
+            tensor_scale = tensors.pop(f"{scales.name}_2") if format.tensor_scale else None
             if len(scales.shape) == 4 and scales.shape[1::2] == (1, 1):
                 scales = scales._replace(shape=scales.shape[::2])
-            if joint == "_":  # these are [E, K, N]
+            if separator == "_":  # Such experts are stored as [E, K, N].
                 data, scales = (_transposed(x) if len(x.shape) == 3 else x for x in (data, scales))
-            yield layer(f"{stem}.weight", format, data, scales, outer)
+            yield layer(f"{stem}.weight", format, data, scales, tensor_scale)
 
 
 def _transposed(stored: Stored) -> Stored:
@@ -52,10 +52,10 @@ def _transposed(stored: Stored) -> Stored:
 
 
 def _listed(module: str, config: Any) -> Any:
-    """The entry for this module, or for the nearest one that holds it."""
+    """Gives the config's entry for this module, or for its nearest listed ancestor."""
     parts, listed = module.split("."), config["quantized_layers"]
-    holders = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
-    return listed[next((name for name in holders if name in listed), module)]
+    ancestors = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
+    return listed[next((name for name in ancestors if name in listed), module)]
 
 
 def _format(entry: Any) -> Format:

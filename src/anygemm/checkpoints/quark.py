@@ -1,4 +1,4 @@
-"""AMD Quark."""
+"""Reads the checkpoints of AMD Quark."""
 
 from __future__ import annotations
 
@@ -32,12 +32,12 @@ def layers(tensors: Tensors, config: Any) -> Iterator[Layer]:
         entry = by_name.get(stem) or next(matches, by_type or config["global_quant_config"])
         format = _format(entry["weight"])
         data, scales = tensors.pop(f"{stem}.weight"), tensors.pop(f"{stem}.weight_scale")
-        outer = tensors.pop(f"{stem}.weight_scale_2") if format.tensor_scale else None
-        yield layer(f"{stem}.weight", format, data, scales, outer)
+        tensor_scale = tensors.pop(f"{stem}.weight_scale_2") if format.tensor_scale else None
+        yield layer(f"{stem}.weight", format, data, scales, tensor_scale)
 
 
 def _format(weight: Any) -> Format:
-    """A second stage quantizes the first one's scales."""
+    """Gives a weight config's format. A second stage, if any, quantizes the first's scales."""
     first, *later = weight if isinstance(weight, list) else [weight]
     if first["dtype"] not in _ELEMENTS:
         raise ValueError(f"dtype {first['dtype']!r} is none of {', '.join(_ELEMENTS)}")

@@ -50,13 +50,13 @@ _SELF_DESCRIBING = ("anygemm", "torchao")
 
 
 class Checkpoint(Mapping[str, Any]):
-    """Names to arrays and `QuantizedTensor`s. Each look-up reads the file, and nothing is kept."""
+    """Maps names to arrays and `QuantizedTensor`s. Every look-up reads the file afresh."""
 
     def __init__(
         self, path: Path, device: str, library: Library, files: Sequence[Path] = ()
     ) -> None:
-        """`files` are the shards, if another program has chosen them."""
-        self.path, self._site = path, context_for(device, library)
+        """Reads the headers. `files` names the shards, if another program has chosen them."""
+        self.path, self._context = path, context_for(device, library)
         with blaming(path):
             shards = {file: set[str]() for file in files} or folders.shards(path)
             stored, self.metadata, is_gguf = _headers(shards)
@@ -77,27 +77,26 @@ class Checkpoint(Mapping[str, Any]):
         return name in self.entries
 
     def __getitem__(self, name: str) -> Any:
-        entry, place = self.entries[name], self._site
+        entry, context = self.entries[name], self._context
         with blaming(entry.file.path, name):
             if isinstance(entry, Unreadable):
                 raise ValueError(entry.cause)
             if isinstance(entry, Layer):
-                return in_library(entry.read(), place.library, place.device)
+                return in_library(entry.read(), context.library, context.device)
             array = entry.read()
-        return array if place.library is NUMPY else to_torch(array, place.device)
+        return array if context.library is NUMPY else to_torch(array, context.device)
 
 
 def load(path: PathLike, device: Any = "cpu") -> Checkpoint:
-    """A safetensors or GGUF file, or a folder of them, from any producer that we know.
+    """Opens a safetensors or GGUF file, or a folder of them, from any producer that we know.
 
     A quantized layer is one entry, `<layer>.weight`. Arrays are NumPy's; on a GPU, PyTorch's.
     """
     device = device_name(device)
     wants_torch = device != "cpu" and importlib.util.find_spec("torch") is not None
     has_torch = wants_torch and library_named("torch").reaches(device)
-    return Checkpoint(
-        Path(path).expanduser(), device, library_named("torch") if has_torch else NUMPY
-    )
+    library = library_named("torch") if has_torch else NUMPY
+    return Checkpoint(Path(path).expanduser(), device, library)
 
 
 def _entries(
@@ -148,7 +147,7 @@ def _headers(shards: dict[Path, set[str]]) -> tuple[dict[str, Entry], dict[str, 
 def _producers_layers(
     path: Path, tensors: Tensors, metadata: dict[str, str]
 ) -> tuple[list[Layer], str | None]:
-    """The layers, and the method that the config names."""
+    """Gives the quantized layers, and the `quant_method` that the config names."""
     config_path = _config_path(path)
     config = _quantization(config_path) if config_path else {}
     method = "anygemm" if native.CONFIG.items() <= config.items() else config.get("quant_method")
@@ -173,7 +172,7 @@ def _producers_layers(
 
 
 def _config_path(path: Path) -> Path | None:
-    """The first that speaks of quantization."""
+    """Finds the first config file beside the weights that describes their quantization."""
     folder = path if path.is_dir() else path.parent
     found = (folder / name for name in ("config.json", "hf_quant_config.json"))
     return next((file for file in found if file.exists() and _quantization(file)), None)
@@ -184,10 +183,12 @@ def _quantization(file: Path) -> dict[str, Any]:
     with blaming(file):
         if file.name == "hf_quant_config.json":
             return {**config["quantization"], "quant_method": "modelopt"}
-        homes = config, config.get("text_config") or {}
-        found = (x.get(key) for x in homes for key in ("quantization_config", "compression_config"))
+        sections = config, config.get("text_config") or {}
+        found = (
+            x.get(key) for x in sections for key in ("quantization_config", "compression_config")
+        )
         chosen = dict(next(filter(None, found), {}))
-        if chosen and "expert_dtype" in config:  # DeepSeek-V4 has it outside
+        if chosen and "expert_dtype" in config:  # DeepSeek-V4 keeps it at the top level.
             chosen.setdefault("expert_dtype", config["expert_dtype"])
         return {"quant_method": "modelopt", **chosen} if "quant_algo" in chosen else chosen
 

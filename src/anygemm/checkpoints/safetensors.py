@@ -1,4 +1,4 @@
-"""The safetensors container. Its package checks a file, but cannot give NumPy 8-bit floats."""
+"""Reads and writes safetensors. The official package only validates: it cannot give NumPy FP8."""
 
 from __future__ import annotations
 
@@ -27,11 +27,8 @@ from anygemm.checkpoints.stored import (
 DTYPES = {
     code: np.dtype(name)
     for code, name in {
-        **{
-            f"{kind[0].upper()}{bits}": f"{kind}{bits}"
-            for kind in ("int", "uint")
-            for bits in (8, 16, 32, 64)
-        },
+        **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+        **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
         **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
         "BOOL": "bool",
         "BF16": "bfloat16",
@@ -72,7 +69,7 @@ def read_header(file: File) -> tuple[list[Stored | Unreadable], dict[str, str]]:
 
 
 def write(path: Path, arrays: Iterable[tuple[str, NDArray[Any]]], metadata: dict[str, str]) -> None:
-    """Holds one array at a time. The file appears whole, or not at all."""
+    """Writes a file atomically, and holds only one of the arrays in memory at a time."""
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     with tempfile.TemporaryFile(dir=path.parent) as spool:
         spooled: dict[str, tuple[np.dtype[Any], tuple[int, ...], int, int]] = {}
@@ -86,11 +83,8 @@ def write(path: Path, arrays: Iterable[tuple[str, NDArray[Any]]], metadata: dict
         end = 0
         for name in order:
             dtype, shape, _, size = spooled[name]
-            header[name] = {
-                "dtype": _CODES[dtype],
-                "shape": shape,
-                "data_offsets": [end, end + size],
-            }
+            offsets = [end, end + size]
+            header[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": offsets}
             end += size
         text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
         text += b" " * (-len(text) % 8)

@@ -1,4 +1,4 @@
-"""Which tensors of a plain checkpoint to quantize, as far as their names tell."""
+"""Chooses which tensors of a dense checkpoint to quantize, going by their names."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ KEPT_DENSE = re.compile(
     r"embed|emb\.|norm|lm_head|router|relative_attention_bias|rel_pos"
     r"|(^|\.)(wte|wpe|shared|gate|shared_expert_gate|score|classifier|output|head|decoder)\.weight$"
 )
-"""Look-up tables, output layers and routers."""
+"""Matches embeddings, norms, output layers and routers, which are never quantized."""
 
 _FUSED_EXPERTS = re.compile(r"experts\.(gate_up|up|down)_proj$")
 _INPUTS_FIRST = re.compile(r"gpt_oss|llama4.*|qwen3_vl_moe.*|gpt2|openai-gpt|imagegpt")
-"""Types of model whose experts, or whose linear layers if they have none, are [K, N]."""
+"""Matches the model types whose experts, or linear layers if they have none, are [K, N]."""
 _LIKE_LLAMA = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "phi3", "olmo2", "granite")
 _LLAMAS_TENSORS = re.compile(
     r"(lm_head|model\.(embed_tokens|norm|layers\.\d+\.(\w+\.)?\w+(proj|norm)))\.(weight|bias)"
@@ -41,7 +41,7 @@ _FIRST_OF_FUSED = {name: group[0] for group in _FUSED_BY_SERVERS for name in gro
 @dataclass
 class Selection:
     modules: dict[str, str] = field(default_factory=dict)
-    """For each tensor to quantize, the module that it belongs to."""
+    """The module that each tensor to quantize belongs to."""
     left: list[str] = field(default_factory=list)
     """The linear modules that stay as they are."""
     transposed: set[str] = field(default_factory=set)
@@ -55,7 +55,7 @@ class Selection:
 
 
 def names_tell_all(tensors: Sequence[Stored], config: Mapping[str, Any]) -> bool:
-    """Whether there is no need to ask transformers, which takes seconds to import."""
+    """Whether the names suffice, which spares us the seconds that importing transformers takes."""
     if "model_type" not in config:
         return True
     is_plain = all(_LLAMAS_TENSORS.fullmatch(x.name) for x in tensors)
@@ -83,7 +83,7 @@ def by_names(
 
 
 def fused_groups(tensors: Sequence[Stored]) -> dict[str, list[str]]:
-    """For each matrix, those that a server joins it with, itself included."""
+    """Maps each matrix to those that a server fuses it with, such as Q, K and V together."""
     groups: dict[tuple[Any, ...], list[str]] = {}
     for x in tensors:
         parent, _, last = module_of(x.name).rpartition(".")
@@ -92,7 +92,7 @@ def fused_groups(tensors: Sequence[Stored]) -> dict[str, list[str]]:
 
 
 def skipped(layers: Sequence[str], patterns: Sequence[str]) -> set[str]:
-    """A pattern may match any run of whole parts of a layer's name, such as `mlp` or `0.*_proj`."""
+    """Gives the layers that patterns match, on any run of a name's parts: `mlp` or `0.*_proj`."""
     found: set[str] = set()
     for pattern in patterns:
         matches = {x for x in layers if fnmatchcase(f".{x}.weight.", f"*.{pattern}.*")}

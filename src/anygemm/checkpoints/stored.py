@@ -18,19 +18,19 @@ from anygemm.arrays import Shape
 from anygemm.formats.dtypes import DType
 
 MAX_HEADER_BYTES = 64 << 20
-"""Of a file's header, a config or an index."""
+"""The largest file header, config or index that is read."""
 MAX_TENSORS = 1_000_000
 MAX_NAME_LENGTH = 512
 
 
 class File:
-    """It stays open, so what is read belongs to its header even if the path is replaced.
+    """A file that stays open, so that reads match its header even if the path is replaced.
 
     A file that is rewritten in place is refused from then on.
     """
 
     def __init__(self, path: Path) -> None:
-        regular_size(path)  # opening a pipe would wait
+        regular_size(path)  # This refuses a pipe, which would block when opened.
         self.path, self._file = path, path.open("rb", buffering=0)
         weakref.finalize(self, self._file.close)
         self._stamp, self._seeking = self._current_stamp(), threading.Lock()
@@ -49,7 +49,7 @@ class File:
         return data
 
     def _read_into(self, buffer: memoryview, offset: int) -> int:
-        # Children of fork share a file's position. Windows has neither fork nor this call.
+        # Forked processes share a file's position, so avoid it. Windows has no fork or preadv.
         if hasattr(os, "preadv"):
             return os.preadv(self._file.fileno(), [buffer], offset)
         with self._seeking:
@@ -81,7 +81,7 @@ class Stored(NamedTuple):
 
 
 class Unreadable(NamedTuple):
-    """One tensor of a type that we lack. The rest of its file is of use without it."""
+    """A tensor of an unsupported type. The other tensors of its file can still be read."""
 
     name: str
     file: File
@@ -101,12 +101,12 @@ def check_limit(what: str, count: int, limit: int) -> None:
 
 
 class CheckpointError(ValueError):
-    """Its message names the file."""
+    """An error in a checkpoint's contents, with a message that names the file."""
 
 
 @contextmanager
 def blaming(path: Path, name: str = "") -> Iterator[None]:
-    """Whatever a file's contents make go wrong inside is reported as that file's fault."""
+    """Turns the errors that malformed contents cause into a `CheckpointError` for that file."""
     place = f"{path}: {name}" if name else str(path)
     try:
         yield

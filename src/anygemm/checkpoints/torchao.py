@@ -1,4 +1,4 @@
-"""torchao's MX and NVFP4 tensors. The file's metadata describes each."""
+"""Reads torchao's MX and NVFP4 tensors, which the file's metadata describes."""
 
 from __future__ import annotations
 
@@ -29,23 +29,20 @@ def layers(tensors: Tensors, metadata: dict[str, str]) -> Iterator[Layer]:
         described = json.loads(metadata[entry])
         format = _format(described["_type"], described["_data"])
         data, scales = tensors.pop(name), tensors.pop(f"{prefix}_scale")
-        has_outer = "per_tensor_scale" in described["_tensor_data_names"]
-        outer = (
-            tensors.pop(f"{prefix}_per_tensor_scale") if has_outer and format.tensor_scale else None
-        )
+        is_listed = format.tensor_scale and "per_tensor_scale" in described["_tensor_data_names"]
+        tensor_scale = tensors.pop(f"{prefix}_per_tensor_scale") if is_listed else None
         tensors.pop(f"{prefix}_act_per_tensor_scale", None)
         is_packed, arrange = format.element.bits == 4, None
         if described["_data"]["is_swizzled_scales"]:
-            *batch, rows, columns = grid = format.scales_shape(
-                unpacked_shape(data, 4 if is_packed else 8)
-            )
+            shape = unpacked_shape(data, 4 if is_packed else 8)
+            *batch, rows, columns = grid = format.scales_shape(shape)
             needed = (*batch, 32 * -(-rows // 128), 16 * -(-columns // 4))
             if scales.shape != needed:
                 raise ValueError(
                     f"{scales.name} is {scales.shape}, but swizzled it must be {needed}"
                 )
             arrange = partial(_unswizzled, grid=grid)
-        yield layer(entry, format, data, scales, outer, is_packed=is_packed, arrange=arrange)
+        yield layer(entry, format, data, scales, tensor_scale, is_packed=is_packed, arrange=arrange)
 
 
 def _format(kind: str, fields: Any) -> Format:
@@ -61,7 +58,7 @@ def _format(kind: str, fields: Any) -> Format:
 
 
 def _unswizzled(scales: Array, grid: Shape) -> Array:
-    """cuBLAS's order: tiles of 128 x 4, in which rows that are 32 apart lie together."""
+    """Undoes cuBLAS's scale swizzle: 128 x 4 tiles, in which rows 32 apart lie together."""
     *batch, rows, columns = grid
     down, across = -(-rows // 128), -(-columns // 4)
     tiles = scales.reshape(-1, down, across, 32, 4, 4).transpose(0, 1, 4, 3, 2, 5)

@@ -1,4 +1,4 @@
-"""`save`"""
+"""`save`: writes arrays and quantized tensors in our own layout."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from anygemm.tensor import QuantizedTensor
 
 
 def save(path: PathLike, tensors: Mapping[str, Any]) -> None:
-    """Arrays and `QuantizedTensor`s as one safetensors file, which appears whole or not at all."""
+    """Writes arrays and `QuantizedTensor`s to one safetensors file, atomically."""
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors must map names to tensors, but is a {type(tensors).__name__}")
     target = Path(path).expanduser().resolve()

@@ -45,7 +45,6 @@ def main() -> None:
 
 
 def _fail(message: str) -> None:
-    Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True).print(
-        f"error: {message}"
-    )
+    errors = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    errors.print(f"error: {message}")
     sys.exit(1)

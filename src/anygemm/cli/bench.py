@@ -1,4 +1,4 @@
-"""`anygemm bench`"""
+"""`anygemm bench`: times products against the installed peers."""
 
 from __future__ import annotations
 

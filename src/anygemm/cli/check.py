@@ -1,4 +1,4 @@
-"""`anygemm check`"""
+"""`anygemm check`: runs the conformance suite on this computer's devices."""
 
 from __future__ import annotations
 

@@ -1,8 +1,9 @@
-"""`anygemm demo`"""
+"""`anygemm demo`: shows each narrow format's size, error and speed."""
 
 from __future__ import annotations
 
 import math
+import operator
 from typing import Annotated, Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from anygemm.cli.output import console, duration, print_results, print_table, si
 from anygemm.dispatch import device_name, to_numpy
 
 FORMATS = ("mxfp4", "nvfp4", "mxfp6", "mxfp8", "fp8_block")
-MOST_WEIGHTS = 1 << 28
+MAX_WEIGHTS = 1 << 28
 
 
 def demo(
@@ -36,23 +37,18 @@ def demo(
     strided = Workload(960, 1024, 1024, layouts="cc", bias=True)
     print_results("Column-major A and B, and a C with strides (0, 1)", [measure(strided, device)])
 
-    weights = [_placed(layer, device) for layer in layers]
+    weights = [_on_device(layer, device) for layer in layers]
     random = np.random.default_rng(1)
-    rows = [_placed(random.standard_normal((1, w.shape[1]), np.float32), device) for w in layers]
+    rows = [_on_device(random.standard_normal((1, w.shape[1]), np.float32), device) for w in layers]
     peer = "NumPy, float32" if device == "cpu" else "cuBLAS, bfloat16"
-    held = {peer: [w.T for w in weights]} | {
-        f: [ag.quantize(w, f).T for w in weights] for f in FORMATS
-    }
+    held = {peer: [w.T for w in weights]}
+    held |= {f: [ag.quantize(w, f).T for w in weights] for f in FORMATS}
 
-    def one_token(name: str) -> Rival:
-        return Rival(
-            lambda _: [
-                x @ w if name == peer else ag.gemm(x, w)
-                for x, w in zip(rows, held[name], strict=True)
-            ]
-        )
+    def one_row(name: str) -> Rival:
+        multiply = operator.matmul if name == peer else ag.gemm
+        return Rival(lambda _: [multiply(x, w) for x, w in zip(rows, held[name], strict=True)])
 
-    times, count = race({name: one_token(name) for name in held}, device), sum(map(np.size, layers))
+    times, count = race({name: one_row(name) for name in held}, device), sum(map(np.size, layers))
     table = []
     for name, tensors in held.items():
         total = sum(tensor.nbytes for tensor in tensors)
@@ -72,15 +68,12 @@ def _errors(
     for x, original, tensor in zip(rows, weights, tensors, strict=True):
         exact, kept = _wide(original).T, _wide(tensor.dequantize("float64"))
         signal, noise = signal + np.square(exact).sum(), noise + np.square(exact - kept).sum()
-        expected, result = (
-            reference.product(_wide(x), kept),
-            _wide(ag.gemm(x, tensor, out_dtype="float32")),
-        )
+        expected = reference.product(_wide(x), kept)
+        result = _wide(ag.gemm(x, tensor, out_dtype="float32"))
         if expected.misses(result.astype(np.float32)).any():
             raise AssertionError(f"a product with {tensor} is outside its bound")
-        worst = max(
-            worst, np.abs(result - expected.value).max() / (np.abs(expected.value).max() or 1)
-        )
+        amax = np.abs(expected.value).max()
+        worst = max(worst, np.abs(result - expected.value).max() / (amax or 1))
     return f"{10 * math.log10(signal / noise):.2f} dB" if noise else "exact", f"{worst:.0e}"
 
 
@@ -88,7 +81,7 @@ def _wide(array: Any) -> NDArray[np.float64]:
     return to_numpy(view(array, "array")).astype(np.float64)
 
 
-def _placed(values: NDArray[Any], device: str) -> Any:
+def _on_device(values: NDArray[Any], device: str) -> Any:
     if device == "cpu":
         return values
     import torch
@@ -105,7 +98,7 @@ def _real_layers(model: str) -> list[NDArray[np.float32]]:
     checkpoint, layers = ag.load(model_path(model)), list[NDArray[np.float32]]()
     for name, entry in checkpoint.entries.items():
         is_linear = isinstance(entry, Stored) and is_weight(entry) and len(entry.shape) == 2
-        if is_linear and sum(map(np.size, layers)) < MOST_WEIGHTS:
+        if is_linear and sum(map(np.size, layers)) < MAX_WEIGHTS:
             layers.append(checkpoint[name].astype(np.float32))
     if not layers:
         raise ValueError(f"{model} has no linear layers that are not quantized yet")

@@ -1,4 +1,4 @@
-"""`anygemm compile` and `anygemm layout`"""
+"""`anygemm compile` and `anygemm layout`: inspect kernels and instructions with no GPU."""
 
 from __future__ import annotations
 
@@ -34,8 +34,8 @@ def compile(
     plan = plans[solution or next(iter(plans))]
     rows, out = list[tuple[str, ...]](), out.expanduser()
     out.mkdir(parents=True, exist_ok=True)
-    for i, step in enumerate(plan.launches):
-        kernel = step.key.trace()
+    for i, launch in enumerate(plan.launches):
+        kernel = launch.key.trace()
         assembly, stem = llvm.assembly(kernel), f"{target}-{a}-{b}-{i}-{kernel.name}"
         if not target.startswith("gfx"):
             (out / f"{stem}.ptx").write_text(assembly)
@@ -45,9 +45,8 @@ def compile(
         (out / f"{stem}.hsaco").write_bytes(code_object(kernel))
         rows.append((f"{out / stem}.s, .hsaco", *map(str, offline.Resources.of(assembly))))
     console.print(str(plan), end="\n\n", soft_wrap=True)
-    print_table(
-        "", ("files", "VGPRs", "SGPRs", "LDS bytes", "spilled bytes", "waves per SIMD"), rows
-    )
+    header = ("files", "VGPRs", "SGPRs", "LDS bytes", "spilled bytes", "waves per SIMD")
+    print_table("", header, rows)
 
 
 def layout(
@@ -63,10 +62,10 @@ def layout(
         for x in catalogue(amd.target(name))
     ]
     if not instruction:
-        homes: dict[str, dict[str, None]] = {}
+        chips: dict[str, dict[str, None]] = {}
         for name, matrix in offered:
-            homes.setdefault(matrix.name, {})[name] = None
-        print_table("", ("instruction", "targets"), [(k, " ".join(v)) for k, v in homes.items()], 2)
+            chips.setdefault(matrix.name, {})[name] = None
+        print_table("", ("instruction", "targets"), [(k, " ".join(v)) for k, v in chips.items()], 2)
         return
     for name, matrix in offered:
         wanted = zip((a, b), matrix.elements, strict=True)
@@ -82,22 +81,22 @@ def layout(
 
 
 def _draw(title: str, layout: LaneLayout) -> None:
-    """Neighbours in one lane share a cell."""
+    """Prints which lane and slot hold each element. A run of adjacent slots shares a cell."""
     length, axis = layout.run
     holders: dict[tuple[int, int], list[str]] = {}
     for lane, places in enumerate(layout.places()):
         for slot in range(0, len(places), length):
-            holders.setdefault(places[slot], []).append(f"{lane}:{_span(slot, length)}")
+            holders.setdefault(places[slot], []).append(f"{lane}:{_label(slot, length)}")
     steps = [length if axis == side else 1 for side in range(2)]
     rows, columns = (
         range(0, extent, step) for extent, step in zip(layout.shape, steps, strict=True)
     )
-    grid = [["", *(_span(j, steps[1]) for j in columns)]]
-    grid += ([_span(i, steps[0]), *(",".join(holders[i, j]) for j in columns)] for i in rows)
+    grid = [["", *(_label(j, steps[1]) for j in columns)]]
+    grid += ([_label(i, steps[0]), *(",".join(holders[i, j]) for j in columns)] for i in rows)
     width = max(len(cell) for line in grid for cell in line)
     lines = (" ".join(cell.rjust(width) for cell in line) for line in grid)
     console.print("\n".join(["", title, *lines]), soft_wrap=True)
 
 
-def _span(first: int, length: int) -> str:
+def _label(first: int, length: int) -> str:
     return f"{first}-{first + length - 1}" if length > 1 else str(first)

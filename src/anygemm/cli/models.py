@@ -1,4 +1,4 @@
-"""`anygemm quantize` and `anygemm inspect`"""
+"""`anygemm quantize` and `anygemm inspect`: convert a checkpoint, and report on one."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ def quantize(
 def _select(
     checkpoint: Checkpoint, config: dict[str, Any], skip: Sequence[str]
 ) -> selection.Selection:
-    """transformers knows which tensors are linear layers, and what their modules are called."""
+    """Chooses the layers by name, or asks transformers for the modules if names do not suffice."""
     tensors = dense_entries(checkpoint)
     if selection.names_tell_all(tensors, config):
         return selection.by_names(tensors, config, skip)
@@ -98,12 +98,12 @@ def _select(
 
 @contextmanager
 def _exiting_on_signals() -> Iterator[None]:
-    """So that a polite kill or a closed terminal cleans up, as Ctrl-C does; but not under nohup."""
+    """Makes a kill or a closed terminal clean up as Ctrl-C does, unless the signal is ignored."""
     numbers = [getattr(signal, x) for x in ("SIGTERM", "SIGHUP", "SIGQUIT") if hasattr(signal, x)]
     numbers = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
 
     def leave(received: int, frame: object) -> None:
-        for number in numbers:  # a second one must not cut the cleaning short
+        for number in numbers:  # A second signal must not interrupt the clean-up.
             signal.signal(number, signal.SIG_IGN)
         sys.exit(128 + received)
 
@@ -123,9 +123,8 @@ class _Error(NamedTuple):
     @property
     def decibels(self) -> float:
         with np.errstate(divide="ignore", invalid="ignore"):
-            return (
-                float(10 * np.log10(np.divide(self.signal, self.noise))) if self.noise else math.inf
-            )
+            ratio = np.divide(self.signal, self.noise) if self.noise else math.inf
+            return float(10 * np.log10(ratio))
 
     @property
     def relative(self) -> float:
@@ -146,7 +145,7 @@ def inspect(
     if plot and plot.exists():
         raise FileExistsError(f"{plot} exists already; choose another place")
     if plot:
-        importlib.import_module("matplotlib")  # if it is missing, say so before the work
+        importlib.import_module("matplotlib")  # If it is missing, fail before the slow work.
     checkpoint = load(model_path(path))
     errors = _errors(checkpoint, load(model_path(original))) if original else {}
     worst = max((x.relative for x in errors.values() if 0 < x.relative < math.inf), default=1)
@@ -164,19 +163,11 @@ def inspect(
         if error := errors.get(name):
             bar = "#" * round(BAR_WIDTH * min(1, error.relative / worst))
             rows[-1] += [f"{error.decibels:.2f} dB", f"{error.relative:.2%} {bar:<{BAR_WIDTH}}."]
-    header = [
-        "tensor",
-        "format",
-        "shape",
-        "size",
-        "bits each",
-        *["SQNR", "RMS error"] * bool(errors),
-    ]
+    header = ["tensor", "format", "shape", "size", "bits each"]
+    header += ["SQNR", "RMS error"] * bool(errors)
     print_table(path, header, rows, text_columns=2)
-    console.print(
-        f"{size(totals.total())}: "
-        + ", ".join(f"{size(n)} in {kind}" for kind, n in totals.most_common())
-    )
+    by_kind = ", ".join(f"{size(n)} in {kind}" for kind, n in totals.most_common())
+    console.print(f"{size(totals.total())}: {by_kind}")
     if errors:
         pooled = _Error(*map(sum, zip(*errors.values(), strict=True)))
         console.print(f"Pooled SQNR of {len(errors)} layers: {pooled.decibels:.2f} dB")
@@ -186,7 +177,7 @@ def inspect(
 
 
 def _printable(name: str) -> str:
-    """A file's names must not steer the terminal."""
+    """Escapes a name from a file, so that its control characters cannot steer the terminal."""
     return name if name.isprintable() else repr(name)
 
 
@@ -209,7 +200,7 @@ def _errors(checkpoint: Checkpoint, original: Checkpoint) -> dict[str, _Error]:
 
 
 def _compare(name: str, kept: Any, exact: Any) -> _Error:
-    """Some models hold their weights as [K, N]. If they are square, the nearer way counts."""
+    """Measures a layer's error. The original may be transposed; if square, the best fit counts."""
     ways = [x for x in (exact, exact.T if exact.ndim < 3 else exact.mT) if x.shape == kept.shape]
     if not ways:
         raise ValueError(f"{name} is {kept.shape}, but the original's is {exact.shape}")

@@ -1,4 +1,4 @@
-"""What the commands print."""
+"""The console, tables and units that the commands print with."""
 
 from __future__ import annotations
 
@@ -37,15 +37,8 @@ def print_results(title: str, results: Iterable[Result]) -> None:
         for name, (seconds, error) in result.timings.items():
             label = (result.workload, f"anygemm {result.plan}") if name == "anygemm" else ("", name)
             ratio = "" if name == "anygemm" else f"{seconds / ours:.2f}x"
-            rows.append(
-                (
-                    *label,
-                    duration(seconds),
-                    f"{result.flops / seconds / 1e9:,.0f}",
-                    f"{error:.0e}",
-                    ratio,
-                )
-            )
+            gflops = f"{result.flops / seconds / 1e9:,.0f}"
+            rows.append((*label, duration(seconds), gflops, f"{error:.0e}", ratio))
     print_table(title, ("work", "by", "time", "GFLOP/s", "error", "speed-up"), rows, text_columns=2)
 
 

@@ -1,9 +1,9 @@
-"""What the suite multiplies. A format joins it by being in `FORMATS`."""
+"""The products that the suite runs. Every format in `FORMATS` is included automatically."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from itertools import cycle, product
 
 from anygemm.formats import FORMATS, Format, NumberType, dtypes
@@ -11,11 +11,11 @@ from anygemm.formats import FORMATS, Format, NumberType, dtypes
 Size = tuple[int, int, int]
 
 BLAS_SIZES = (0, 1, 2, 3, 5, 9)
-"""Those of the reference BLAS tester."""
+"""The sizes that the reference BLAS tester uses."""
 AWKWARD: Size = (70, 139, 331)
-"""No multiple of anything: several tiles each way, and more steps than any pipeline has stages."""
+"""A size that no tile divides: several tiles each way, and more K blocks than pipeline stages."""
 ALIGNED: Size = (136, 264, 656)
-"""The same, where rows start on 16 bytes."""
+"""A size like `AWKWARD`, but with rows that can start on 16-byte boundaries."""
 FEW: Size = (5, 139, 2600)
 EDGES: tuple[Size, ...] = (
     (1, 17, 33),
@@ -43,13 +43,13 @@ class Case:
     a: str | Format
     b: str | Format
     sizes: tuple[Size, ...]
-    """M, N and K of each product."""
+    """The (M, N, K) of each product."""
     d: str = "float32"
     c: str | None = None
     layouts: str = "rcrr"
-    """Of A, B, C and D: by `r`ows, by `c`olumns, `s`trided both ways, `n`egative, `m`isaligned,
-    `p`added to 16 bytes a row, or one row `b`roadcast. For a quantized operand, "c" means blocks
-    down its columns."""
+    """The layouts of A, B, C and D: by `r`ows, by `c`olumns, `s`trided both ways, `n`egative,
+    `m`isaligned, `p`added to 16 bytes a row, or one row `b`roadcast. For a quantized operand, "c"
+    means blocks down its columns."""
     alpha: complex = 1
     beta: complex = 1
     epilogue: str | None = None
@@ -57,35 +57,21 @@ class Case:
     groups: tuple[int, ...] = ()
     scalars_on_device: bool = False
     scale_bytes: tuple[int, ...] = ()
-    """If given, B's scales: first all in one tensor, then each in a tensor of its own."""
+    """Bytes to use as B's scales: first all in one tensor, then each in a tensor of its own."""
     is_quick: bool = False
 
     def __str__(self) -> str:
         hidden = ("a", "b", "sizes", "scale_bytes", "is_quick")
-        changed = (
-            f for f in fields(self) if f.name not in hidden and getattr(self, f.name) != f.default
-        )
+        shown = (f for f in fields(self) if f.name not in hidden)
+        changed = (f.name for f in shown if getattr(self, f.name) != f.default)
         size = "x".join(map(str, self.sizes[0])) + "+" * (len(self.sizes) > 1)
-        words = [
-            f"{self.a}*{self.b}",
-            size,
-            *(f"{f.name}={getattr(self, f.name)}" for f in changed),
-        ]
+        words = [f"{self.a}*{self.b}", size, *(f"{x}={getattr(self, x)}" for x in changed)]
         return " ".join(words + ["scale bytes"] * bool(self.scale_bytes))
 
 
 def cases(quick: bool = False) -> list[Case]:
-    every = (
-        *_sizes(),
-        *_types(),
-        *_layouts(),
-        *_formats(),
-        *_narrow_pairs(),
-        *_scales(),
-        *_shapes(),
-        *_endings(),
-    )
-    return [case for case in every if case.is_quick or not quick]
+    families = _sizes, _types, _layouts, _formats, _narrow_pairs, _scales, _shapes, _epilogues
+    return [case for family in families for case in family() if case.is_quick or not quick]
 
 
 def _sizes() -> Iterator[Case]:
@@ -128,13 +114,10 @@ def _types() -> Iterator[Case]:
 def _layouts() -> Iterator[Case]:
     for layouts in ("rrrr", "crbc", "ccrr", "rccc", "ssss", "nnnn", "mmmm", "bbbr"):
         for name in ("float32", "bfloat16"):
-            quick = (layouts, name) in (
-                ("crbc", "bfloat16"),
-                ("nnnn", "float32"),
-                ("rrrr", "bfloat16"),
-            )
+            quick = layouts in (("nnnn",) if name == "float32" else ("crbc", "rrrr"))
             yield Case(name, name, (ALIGNED,), name, name, layouts, is_quick=quick)
-    for name, layouts in (("float32", "ssrr"), ("bfloat16", "nsrc")):  # large enough to gather
+    # These are large enough for a GPU to copy their strided operands to contiguous ones first.
+    for name, layouts in (("float32", "ssrr"), ("bfloat16", "nsrc")):
         yield Case(name, name, ((264, 257, 300),), name, layouts=layouts, batches=((2,), ()))
     for b, layouts in (("bfloat16", "pppp"), ("mxfp4", "pcbp")):
         yield Case("bfloat16", b, (AWKWARD,), "bfloat16", None, layouts, is_quick=b == "mxfp4")
@@ -155,17 +138,12 @@ def _formats() -> Iterator[Case]:
         yield Case(format, next(others), (AWKWARD,), layouts="rrrr", is_quick=i == 0)
         yield Case("bfloat16", format, (ALIGNED,), layouts="rrrr", is_quick=i == 1)
         yield Case(format, formats[i - 1], (FEW, AWKWARD), is_quick=i in (1, 3, 10))
-        yield Case(
-            format,
-            format,
-            (AWKWARD,),
-            layouts="crrr" if i % 3 == 2 else "rcrr",
-            is_quick=i in (0, 6),
-        )
+        layouts = "crrr" if i % 3 == 2 else "rcrr"
+        yield Case(format, format, (AWKWARD,), layouts=layouts, is_quick=i in (0, 6))
 
 
 def _narrow_pairs() -> Iterator[Case]:
-    """With a 16-bit D and this many rows, FP8 tensor cores may serve."""
+    """Yields quantized pairs with a 16-bit D and enough rows for the FP8 tensor-core kernels."""
     pairs = [
         ("fp8_row", "mxfp4"),
         ("mxfp6", "mxfp6_e3m2"),
@@ -192,13 +170,8 @@ def _scales() -> Iterator[Case]:
             ):
                 if a == "bfloat16" or format.element.bits == 4 or format.name == "mxfp8":
                     yield Case(a, format, ((rows, 16, 64),), scale_bytes=tuple(range(256)))
-    yield Case(
-        "bfloat16",
-        "mxfp4",
-        ((3, 16, 64),),
-        scale_bytes=(0, 1, 9, 140, 152, 254, 255),
-        is_quick=True,
-    )
+    extremes = (0, 1, 9, 140, 152, 254, 255)
+    yield Case("bfloat16", "mxfp4", ((3, 16, 64),), scale_bytes=extremes, is_quick=True)
 
 
 def _shapes() -> Iterator[Case]:
@@ -211,15 +184,8 @@ def _shapes() -> Iterator[Case]:
     ):
         for batches in (((3,), (3,)), ((2, 1), (3,)), ((3,), ()), ((2, 1, 2), (2, 2, 1))):
             quick = b == "nvfp4" and batches[0] == (2, 1)
-            yield Case(
-                a,
-                b,
-                (small, (2, *small[1:])),
-                "bfloat16",
-                "float32",
-                batches=batches,
-                is_quick=quick,
-            )
+            sizes = small, (2, *small[1:])
+            yield Case(a, b, sizes, "bfloat16", "float32", batches=batches, is_quick=quick)
         for groups in ((2, 0, 1, 5), (0, 150, 3, 0, 41)):
             quick = (b == "nvfp4") != (groups[0] == 0) and b in ("nvfp4", "mxfp4")
             yield Case(
@@ -231,7 +197,7 @@ def _shapes() -> Iterator[Case]:
     yield Case("float32", "float32", ((3, 5, 70_000),))
 
 
-def _endings() -> Iterator[Case]:
+def _epilogues() -> Iterator[Case]:
     size = ((40, 72, 144),)
     for epilogue, (a, b) in product(
         ("relu", "gelu", "gelu_tanh", "silu"), (("bfloat16", "mxfp4"), ("float64",) * 2)
@@ -245,13 +211,5 @@ def _endings() -> Iterator[Case]:
     ):
         for on_device in (False, True):
             quick = on_device and b == "nvfp4" and alpha + beta == 2
-            yield Case(
-                a,
-                b,
-                (*size, (3, 72, 144)),
-                c=a,
-                alpha=alpha,
-                beta=beta,
-                scalars_on_device=on_device,
-                is_quick=quick,
-            )
+            case = Case(a, b, (*size, (3, 72, 144)), c=a, alpha=alpha, beta=beta)
+            yield replace(case, scalars_on_device=on_device, is_quick=quick)

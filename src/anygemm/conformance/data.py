@@ -1,4 +1,4 @@
-"""Operands for the suite: their values, and their places among guard bands."""
+"""Makes the suite's operands, and places them in memory between guard bands."""
 
 from __future__ import annotations
 
@@ -22,28 +22,24 @@ GUARD_BYTES = 256
 
 
 def dense_values(shape: tuple[int, ...], dtype: DType, exact: bool, random: Generator) -> Array:
-    """Exact ones are small integers, so every sum of their products is exact too."""
+    """Makes random values. If `exact`, they are small integers, which accumulate exactly."""
     if dtype in dtypes.COMPLEX:
         real, imaginary = (dense_values(shape, dtypes.float64, exact, random) for _ in range(2))
         return np.asarray(real + 1j * imaginary).astype(dtype)
     if dtype.kind == "i":
         return random.integers(-128, 128, shape).astype(dtype)
-    return np.asarray(
-        random.integers(-4, 5, shape) if exact else random.standard_normal(shape)
-    ).astype(dtype)
+    values = random.integers(-4, 5, shape) if exact else random.standard_normal(shape)
+    return np.asarray(values).astype(dtype)
 
 
 def block_values(
     shape: tuple[int, ...], format: Format, exact: bool, random: Generator
 ) -> blocks.Blocks:
-    """Random codes under unequal scales."""
+    """Makes random codes and unequal scales. If `exact`, both are small multiples of 1/2."""
     element, scale = format.element, format.scale
     values = element.values[: 1 << element.bits]
-    usable = (
-        (np.abs(values) <= 6) & (np.floor(values * 2) == values * 2)
-        if exact
-        else np.isfinite(values)
-    )
+    is_small_half = (np.abs(values) <= 6) & (np.floor(values * 2) == values * 2)
+    usable = is_small_half if exact else np.isfinite(values)
     codes = random.choice(np.flatnonzero(usable).astype(np.uint8), shape)
     grid = format.scales_shape(shape)
     if exact:
@@ -51,26 +47,25 @@ def block_values(
     else:
         scales = 2.0 ** random.uniform(-4, 2, grid) / min(element.max, 16)
     stored = scale.encode(scales) if isinstance(scale, NumberType) else scales.astype(np.float32)
-    outer = np.asarray(
-        random.choice([0.25, 0.5, 2] if exact else [0.3, 1.7], shape[:-2]), np.float32
-    )
-    return blocks.Blocks(codes, stored, outer if format.tensor_scale else None)
+    choices = [0.25, 0.5, 2] if exact else [0.3, 1.7]
+    tensor_scale = np.asarray(random.choice(choices, shape[:-2]), np.float32)
+    return blocks.Blocks(codes, stored, tensor_scale if format.tensor_scale else None)
 
 
 def quantized(held: blocks.Blocks, format: Format, device: str) -> tuple[QuantizedTensor, Array]:
-    """The tensor on a device, and its values by the definition."""
+    """Gives the quantized tensor on a device, and its reference values in float64."""
     tensor = QuantizedTensor.from_codes(held.codes, held.scales, format, held.tensor_scale)
     return tensor.to(device), blocks.dequantize(held, format)
 
 
 class Guarded(NamedTuple):
-    """An array on a device, with NaN all around it and in its gaps."""
+    """An array on a device, with poison (NaN, for floats) all around it and in its gaps."""
 
     array: Any
     values: Array
     whole: View
     image: Array
-    """The bytes that were put there."""
+    """The bytes that were first written to the whole allocation."""
     offset: int
     strides: tuple[int, ...]
 
@@ -83,16 +78,16 @@ class Guarded(NamedTuple):
         offset = GUARD_BYTES - low + size * (layout == "m")
         image = np.resize(poison(values.dtype).view(np.uint8), offset + high + GUARD_BYTES)
         _window(image, offset, values, strides)[...] = values
-        place = context_for(device, NUMPY)
-        whole = place.bring(NUMPY.view(image.copy()))
-        if isinstance(place.memory, DeviceMemory):
-            array: Any = place.memory.part(whole, offset, values.dtype, values.shape, strides)
+        context = context_for(device, NUMPY)
+        whole = context.bring(NUMPY.view(image.copy()))
+        if isinstance(context.memory, DeviceMemory):
+            array: Any = context.memory.part(whole, offset, values.dtype, values.shape, strides)
         else:
             array = _window(whole.owner, offset, values, strides)
         return cls(array, values, whole, image, offset, strides)
 
     def read(self) -> tuple[Array, bool]:
-        """Its values now, and whether everything around them is as it was."""
+        """Gives the array's values now, and whether the bytes around them are unchanged."""
         now = to_numpy(self.whole).copy()
         window = _window(now, self.offset, self.values, self.strides)
         values = window.copy()

@@ -22,7 +22,7 @@ from anygemm.runtime.plan import Plan
 def check(
     case: Case, device: str, other_solutions: int | None = None, brief: bool = False
 ) -> list[str]:
-    """The faults found. The best solution runs, and so many others; by default, all of them.
+    """Runs the best solution and `other_solutions` more (by default, all), and lists the faults.
 
     Each size takes exact data and random data, or if `brief`, the two take turns.
     """
@@ -46,7 +46,7 @@ def check(
 
 
 class Trial:
-    """One product's operands, and what it should give."""
+    """One product's operands and its expected result."""
 
     def __init__(
         self,
@@ -61,8 +61,8 @@ class Trial:
         m, n, k = size
         n = max(n, len(scale_bytes))
         experts = (len(case.groups),) if case.groups else case.batches[1]
-        self.a, a = self._factor(case.a, (*case.batches[0], m, k), case.layouts[0], ())
-        self.b, b = self._factor(case.b, (*experts, k, n), case.layouts[1], scale_bytes)
+        self.a, a = self._operand(case.a, (*case.batches[0], m, k), case.layouts[0], ())
+        self.b, b = self._operand(case.b, (*experts, k, n), case.layouts[1], scale_bytes)
         self.shape = (*np.broadcast_shapes(*case.batches), m, n)
         self.c, c = None, None
         if case.c:
@@ -74,10 +74,10 @@ class Trial:
         self.expected = self._expect(a, b, c)
         self.options: dict[str, Any] = {"alpha": case.alpha, "beta": case.beta}
         if case.scalars_on_device:
-            self.options = {name: self._placed(np.float32(x)) for name, x in self.options.items()}
+            self.options = {k: self._on_device(np.float32(x)) for k, x in self.options.items()}
         self.options |= {"epilogue": case.epilogue, "device": device}
         if case.groups:
-            self.options["group_sizes"] = self._placed(np.array(case.groups, np.int32))
+            self.options["group_sizes"] = self._on_device(np.array(case.groups, np.int32))
 
     def solutions(self) -> list[Plan]:
         return api.solutions(self.a, self.b, self.c, out=self.new_d().array, **self.options)
@@ -105,10 +105,10 @@ class Trial:
         nans = np.broadcast_to(data.poison(as_dtype(self.case.d, "d")), self.shape)
         return Guarded.place(nans, self.case.layouts[3], self.device)
 
-    def _placed(self, values: Any) -> Any:
+    def _on_device(self, values: Any) -> Any:
         return Guarded.place(np.asarray(values), "r", self.device).array
 
-    def _factor(
+    def _operand(
         self, kind: str | Format, shape: tuple[int, ...], layout: str, scale_bytes: tuple[int, ...]
     ) -> tuple[Any, Array]:
         if isinstance(kind, str) and kind not in FORMATS:
@@ -116,33 +116,30 @@ class Trial:
             unread = data.poison(values.dtype) if self.case.alpha == 0 else values
             placed = Guarded.place(np.broadcast_to(unread, shape), layout, self.device)
             return placed.array, placed.values
-        format, turned = as_format(kind), layout == "c"
-        stored = (*shape[:-2], shape[-1], shape[-2]) if turned else shape
+        format, is_transposed = as_format(kind), layout == "c"
+        stored = (*shape[:-2], shape[-1], shape[-2]) if is_transposed else shape
         held = data.block_values(stored, format, self.exact, self.random)
         if scale_bytes:
             held.scales[...] = np.resize(scale_bytes, len(held.scales))[:, None]
         tensor, values = data.quantized(held, format, self.device)
-        return (tensor.mT, values.mT) if turned else (tensor, values)
+        return (tensor.mT, values.mT) if is_transposed else (tensor, values)
 
     def _expect(self, a: Array, b: Array, c: Array | None) -> reference.Expected:
         case = self.case
         is_double = any(kind in ("float64", "complex128") for kind in (case.a, case.b))
-        sums = dtypes.float64 if is_double else dtypes.float32
-        options: dict[str, Any] = {
-            "alpha": case.alpha,
-            "beta": case.beta,
-            "epilogue": case.epilogue,
-        }
+        acc_type = dtypes.float64 if is_double else dtypes.float32
+        options: dict[str, Any] = {"alpha": case.alpha, "beta": case.beta}
+        options |= {"epilogue": case.epilogue, "sums": acc_type}
         if case.groups:
             value = np.zeros(self.shape, complex if np.iscomplexobj(a) else float)
             slack, size = np.zeros((2, *self.shape))
             for group, stop in enumerate(np.cumsum(case.groups)):
                 rows, bias = slice(stop - case.groups[group], stop), None if c is None else c[group]
                 value[rows], slack[rows], size[rows] = reference.product(
-                    a[rows], b[group], bias, sums=sums, **options
+                    a[rows], b[group], bias, **options
                 )
         else:
-            value, slack, size = reference.product(a, b, c, sums=sums, **options)
+            value, slack, size = reference.product(a, b, c, **options)
         backend = open_device(self.device)[0]
         gpu = backend.gpu if isinstance(backend, GpuBackend) else None
         if gpu and not gpu.keeps_subnormals and "float16" in (case.a, case.b) and case.alpha:

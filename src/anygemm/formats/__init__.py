@@ -1,4 +1,4 @@
-"""What numbers mean: elements, scales, blocks and packing. NumPy only."""
+"""Defines the number formats, in NumPy alone: elements, scales, blocks and bit packing."""
 
 from anygemm.formats.format import FORMATS, MAX_EXTENT, Format, as_format
 from anygemm.formats.packing import pack, packed_length, unpack

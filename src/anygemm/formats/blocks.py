@@ -23,7 +23,7 @@ FLOAT32_MAX_CODE = 0x7F7FFFFF
 FLOAT32_NAN_CODE = 0x7FC00000
 
 ERROR_UNIT = 2.0**-36
-"""`mse` counts squared errors in these units, so that their sum has no order."""
+"""`mse` adds squared errors as integer multiples of this, so any order gives the same total."""
 
 
 class Blocks(NamedTuple):
@@ -33,7 +33,7 @@ class Blocks(NamedTuple):
 
 
 def check_rule(format: Format, rule: str | None) -> str | None:
-    """The rule to use. `None` is the block's maximum over the element's."""
+    """Validates a rule, or gives the default. A result of `None` means amax / element.max."""
     allowed = ("floor", "even", "ceil", "rceil", "mse") if format.scale == e8m0 else ("mse",)
     if rule is None:
         return default_rule(format)
@@ -50,7 +50,7 @@ def default_rule(format: Format) -> str | None:
 
 
 def step_up_from(element: NumberType, rule: str) -> float:
-    """The significand of a block's maximum, in [1, 2], from which a rule takes the next scale."""
+    """The significand of amax, in [1, 2], from which a rule rounds up to the next E8M0 scale."""
     return {
         "floor": 2.0,
         "even": 2 - 2.0 ** -(element.mantissa_bits + 1),
@@ -60,47 +60,49 @@ def step_up_from(element: NumberType, rule: str) -> float:
 
 
 def candidate_steps(scale: ScaleType) -> list[int]:
-    """How far from the default scale's code `mse` looks. The first of equals wins."""
+    """The offsets from the default scale's code that `mse` tries. The first wins a tie."""
     if scale == e8m0:
         return [0, -1, 1]
     return [eighths << (scale.mantissa_bits - 3) for eighths in (0, -1, 1, -2, 2, 3, 4, 5, 6)]
 
 
 def scale_code_limits(scale: ScaleType) -> tuple[int, int, int]:
-    """The codes of the least positive scale, the greatest, and NaN."""
+    """The codes of the smallest positive scale, the largest finite one, and NaN."""
     if isinstance(scale, NumberType):
         return int(scale.has_zero), scale.max_code, scale.max_code + 1
     return 1, FLOAT32_MAX_CODE, FLOAT32_NAN_CODE
 
 
 def tensor_scale_divisor(format: Format) -> float:
-    """A tensor scale brings the top block to a short scale's maximum, and to 1 for wide ones."""
+    """The ratio amax / tensor_scale, which makes the top scale 1, or its max if it is narrow."""
     scale = format.scale
-    short = isinstance(scale, NumberType) and scale != e8m0
-    return format.element.max * (scale.max if isinstance(scale, NumberType) and short else 1.0)
+    if isinstance(scale, NumberType) and scale != e8m0:
+        return format.element.max * scale.max
+    return format.element.max
 
 
 @np.errstate(invalid="ignore", over="ignore")
 def quantize(x: NDArray[Any], format: Format, rule: str | None = None) -> Blocks:
-    """Codes and scales for matrices `[..., rows, columns]`."""
+    """Quantizes matrices of shape `[..., rows, columns]` to codes and scales."""
     rule = check_rule(format, rule)
     wide = x.astype(np.float64)
-    maxima = _per_block(np.maximum, np.abs(wide), format)
-    finite = np.isfinite(maxima)
-    maxima = np.where(finite, np.minimum(maxima, FLOAT32_MAX), 0.0)
+    amax = _per_block(np.maximum, np.abs(wide), format)
+    finite = np.isfinite(amax)
+    amax = np.where(finite, np.minimum(amax, FLOAT32_MAX), 0.0)
     wide = np.where(_per_element(finite, format, x.shape), wide, 0.0)
     wide = np.clip(wide, -FLOAT32_MAX, FLOAT32_MAX)
 
-    outer = _tensor_scale(maxima, format)
-    scales = _first_choice(maxima / outer, format, default_rule(format) if rule == "mse" else rule)
-    scales -= _overflows(scales, outer, format)
+    tensor_scale = _tensor_scale(amax, format)
+    first_rule = default_rule(format) if rule == "mse" else rule
+    scales = _scale_by_rule(amax / tensor_scale, format, first_rule)
+    scales -= _overflows(scales, tensor_scale, format)
     if rule == "mse":
-        scales = _least_error(wide, maxima, scales, outer, format)
+        scales = _scale_by_mse(wide, amax, scales, tensor_scale, format)
 
-    codes = _encode(wide, _divisors(scales, outer, format, x.shape), format.element)
+    codes = _encode(wide, _divisors(scales, tensor_scale, format, x.shape), format.element)
     scales = np.where(finite, scales, scale_code_limits(format.scale)[2])
-    tensor_scale = outer[..., 0, 0].astype(np.float32) if format.tensor_scale else None
-    return Blocks(codes, _stored(scales, format), tensor_scale)
+    per_matrix = tensor_scale[..., 0, 0].astype(np.float32) if format.tensor_scale else None
+    return Blocks(codes, _stored(scales, format), per_matrix)
 
 
 @np.errstate(invalid="ignore")
@@ -115,41 +117,41 @@ def dequantize(blocks: Blocks, format: Format) -> Floats:
     return np.asarray(values)
 
 
-def _tensor_scale(maxima: Floats, format: Format) -> Floats:
-    top = maxima.max(axis=(-2, -1), keepdims=True, initial=0.0)
+def _tensor_scale(amax: Floats, format: Format) -> Floats:
+    tensor_amax = amax.max(axis=(-2, -1), keepdims=True, initial=0.0)
     if not format.tensor_scale:
-        return np.ones(top.shape)
-    rounded = (top / tensor_scale_divisor(format)).astype(np.float32).astype(np.float64)
-    return np.asarray(np.where(top > 0, np.maximum(rounded, FLOAT32_TINY), 1.0))
+        return np.ones(tensor_amax.shape)
+    rounded = (tensor_amax / tensor_scale_divisor(format)).astype(np.float32).astype(np.float64)
+    return np.asarray(np.where(tensor_amax > 0, np.maximum(rounded, FLOAT32_TINY), 1.0))
 
 
-def _first_choice(maxima: Floats, format: Format, rule: str | None) -> ScaleCodes:
+def _scale_by_rule(amax: Floats, format: Format, rule: str | None) -> ScaleCodes:
     element, scale = format.element, format.scale
     if rule is not None:
-        fraction, exponent = np.frexp(maxima)
+        fraction, exponent = np.frexp(amax)
         codes = exponent - 1 + (2 * fraction >= step_up_from(element, rule)) - element.emax + 127
     elif isinstance(scale, NumberType):
-        codes = scale.encode(maxima / element.max)
+        codes = scale.encode(amax / element.max)
     else:
-        codes = (maxima / element.max).astype(np.float32).view(np.int32)
-    least, greatest, _ = scale_code_limits(scale)
-    return np.where(maxima > 0, np.clip(codes.astype(np.int64), least, greatest), 0)
+        codes = (amax / element.max).astype(np.float32).view(np.int32)
+    min_code, max_code, _ = scale_code_limits(scale)
+    return np.where(amax > 0, np.clip(codes.astype(np.int64), min_code, max_code), 0)
 
 
-def _overflows(scales: ScaleCodes, outer: Floats, format: Format) -> NDArray[np.bool_]:
-    return _scale_values(scales, format) * outer * format.element.max > FLOAT32_MAX
+def _overflows(scales: ScaleCodes, tensor_scale: Floats, format: Format) -> NDArray[np.bool_]:
+    return _scale_values(scales, format) * tensor_scale * format.element.max > FLOAT32_MAX
 
 
-def _least_error(
-    x: Floats, maxima: Floats, first: ScaleCodes, outer: Floats, format: Format
+def _scale_by_mse(
+    x: Floats, amax: Floats, first: ScaleCodes, tensor_scale: Floats, format: Format
 ) -> ScaleCodes:
-    least, greatest, _ = scale_code_limits(format.scale)
-    norms = _per_element(np.where(maxima > 0, maxima, 1.0), format, x.shape)
+    min_code, max_code, _ = scale_code_limits(format.scale)
+    norms = _per_element(np.where(amax > 0, amax, 1.0), format, x.shape)
     candidates, errors = [], []
     for step in candidate_steps(format.scale):
-        scales = np.clip(first + step, least, greatest)
-        scales = np.where(_overflows(scales, outer, format) | (maxima == 0), first, scales)
-        divisors = _divisors(scales, outer, format, x.shape)
+        scales = np.clip(first + step, min_code, max_code)
+        scales = np.where(_overflows(scales, tensor_scale, format) | (amax == 0), first, scales)
+        divisors = _divisors(scales, tensor_scale, format, x.shape)
         miss = (x - format.element.values[_encode(x, divisors, format.element)] * divisors) / norms
         candidates.append(scales)
         errors.append(_per_block(np.add, (miss * miss / ERROR_UNIT).astype(np.uint64), format))
@@ -157,12 +159,14 @@ def _least_error(
 
 
 def _encode(x: Floats, divisors: Floats, element: NumberType) -> Codes:
-    # The clip keeps int8 symmetric: -2 times the top scale would overflow.
+    # The clip keeps int8 symmetric: -2 times the largest scale would overflow.
     return element.encode(np.clip(x / divisors, -element.max, element.max))
 
 
-def _divisors(scales: ScaleCodes, outer: Floats, format: Format, shape: tuple[int, ...]) -> Floats:
-    values = _scale_values(scales, format) * outer
+def _divisors(
+    scales: ScaleCodes, tensor_scale: Floats, format: Format, shape: tuple[int, ...]
+) -> Floats:
+    values = _scale_values(scales, format) * tensor_scale
     return _per_element(np.where(values > 0, values, 1.0), format, shape)
 
 

@@ -35,7 +35,7 @@ _SHORT_NAMES = {number.name: dtype for dtype, number in FP8.items()}
 
 
 def as_dtype(dtype: object, name: str) -> DType:
-    """A NumPy dtype from a name, or from any array library's own."""
+    """Gives the NumPy dtype for a name, or for another array library's dtype."""
     if type(dtype).__module__ == "torch":
         dtype = str(dtype).removeprefix("torch.")
     if isinstance(dtype, str) and dtype in _SHORT_NAMES:

@@ -1,4 +1,4 @@
-"""Little-endian bit streams along the last axis."""
+"""Packs codes into little-endian bit streams along the last axis, and unpacks them."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,7 +11,7 @@ def packed_length(count: int, bits: int) -> int:
 
 
 def pack(codes: ArrayLike, bits: int) -> Codes:
-    """Code i of a row takes its bits `i * bits` and up. Spare bits of the last byte are zero."""
+    """Packs code i of each row from bit `i * bits` up. Spare bits of the last byte are zero."""
     _check_bits(bits)
     array = np.atleast_1d(as_codes(codes, bits))
     stream = np.unpackbits(array[..., None], axis=-1, count=bits, bitorder="little")
@@ -20,7 +20,7 @@ def pack(codes: ArrayLike, bits: int) -> Codes:
 
 
 def unpack(data: ArrayLike, bits: int, count: int) -> Codes:
-    """The first `count` codes of each row of bytes."""
+    """Unpacks the first `count` codes from each row of bytes."""
     _check_bits(bits)
     array = np.atleast_1d(as_codes(data, 8))
     if count < 0 or array.shape[-1] < packed_length(count, bits):

@@ -51,7 +51,7 @@ class NumberType:
 
     @property
     def has_negative_zero(self) -> bool:
-        """The FNUZ types spend that code on NaN."""
+        """Whether -0 has a code. The FNUZ types use that code for NaN."""
         return self.signed and self.nan_code != self.sign_mask
 
     @property
@@ -98,7 +98,7 @@ class NumberType:
         return np.asarray((self.check(codes) & self.magnitude_mask) >> self.mantissa_bits, np.uint8)
 
     def check(self, codes: ArrayLike) -> Codes:
-        """`codes` as bytes, refusing any that this type does not have."""
+        """Gives `codes` as bytes, and refuses any that this type does not have."""
         return as_codes(codes, self.bits if self.signed else 8)
 
     def decode(self, codes: ArrayLike) -> NDArray[np.float32]:
@@ -181,12 +181,12 @@ def number_type(type: str | NumberType) -> NumberType:
 
 
 def encode(x: ArrayLike, type: str | NumberType) -> Codes:
-    """The nearest code to each value, a byte each: ties to even, rounded once, saturating."""
+    """Rounds each value once to the nearest code, a byte each. Ties go to even; it saturates."""
     return number_type(type).encode(x)
 
 
 def decode(codes: ArrayLike, type: str | NumberType) -> NDArray[np.float32]:
-    """The exact value of each code."""
+    """Gives the exact value of each code."""
     return number_type(type).decode(codes)
 
 
@@ -202,5 +202,5 @@ def as_codes(codes: ArrayLike, bits: int) -> Codes:
 
 
 def _as_float64(x: ArrayLike) -> NDArray[np.float64]:
-    with np.errstate(invalid="ignore"):  # signalling NaNs
+    with np.errstate(invalid="ignore"):  # Casting a signalling NaN would warn.
         return np.asarray(x).astype(np.float64, casting="same_kind")

@@ -11,7 +11,7 @@ from anygemm.lang.values import Index, Value, ValueLike, as_value, emit, unify
 
 
 class Variable:
-    """The one way for a value to leave a loop or a condition."""
+    """A mutable cell, which is the only way for a value to leave a loop or a condition."""
 
     def __init__(self, initial: ValueLike, type: Type | None = None) -> None:
         first = as_value(initial, type)
@@ -33,7 +33,7 @@ class Variable:
 
 @contextmanager
 def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
-    """As `for i in range(start, stop, step)`, with a positive step. It is never unrolled."""
+    """Loops like `for i in range(start, stop, step)`, with a positive step, never unrolled."""
     bounds = unify(start, stop, step)
     body: list[Op] = []
     registers = tuple(bound.register for bound in bounds)
@@ -60,7 +60,7 @@ def when(condition: Value) -> Iterator[None]:
 
 @contextmanager
 def otherwise() -> Iterator[None]:
-    """The other arm of the `when` that just ended."""
+    """Opens the else branch of the `when` that just ended."""
     last = current().last
     if last is None or last.name != "when" or last.bodies[1]:
         raise SyntaxError("otherwise() must directly follow a when()")

@@ -15,25 +15,25 @@ from anygemm.lang.values import Value, ValueLike, as_value
 
 @dataclass(frozen=True)
 class Intrinsic:
-    """Spelled as a call to an LLVM intrinsic."""
+    """An instruction's spelling as a call to an LLVM intrinsic."""
 
     name: str
     fills_shared: bool = False
-    """It writes shared memory later, and the kernel itself waits for that."""
+    """Whether it writes shared memory asynchronously, so that the kernel must wait for that."""
 
 
 @dataclass(frozen=True)
 class Assembly:
-    """Spelled as inline PTX. `%n` stands for the registers of value n: results, then operands."""
+    """An instruction's inline PTX. `%n` is the registers of value n: results, then operands."""
 
     text: str
     in_place: bool = False
-    """The results are the first operands, changed where they are."""
+    """Whether the results share their registers with the first operands."""
 
 
 @dataclass(frozen=True)
 class IndirectCall:
-    """Spelled as a call to the C function whose address is the first operand."""
+    """An instruction's spelling as a call to the C function that its first operand points to."""
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,11 @@ class Instruction:
     needs: str | None = None
     """The target feature without which LLVM would abort the process."""
     pure: bool = False
-    """It depends only on its operands in this lane, so it may move or vanish."""
+    """Whether it depends only on this lane's operands, so that LLVM may move or delete it."""
     settings: tuple[Any, ...] = ()
-    """What tells it from others of its name: a shape, a count, a type."""
+    """The parameters that set it apart from others of its name: a shape, a count, a type."""
     model: str = ""
-    """The simulator's model for it, if that goes by another name."""
+    """The name of its model in the simulator, if that differs from `name`."""
 
     def __call__(self, *operands: ValueLike | Pointer) -> Value:
         """Records an instruction that has one result."""

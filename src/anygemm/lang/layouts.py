@@ -14,7 +14,7 @@ Number = TypeVar("Number", int, Value)
 
 
 class Mode(NamedTuple):
-    """One digit of a mixed-radix index: it has `size` values, each a step through the tile."""
+    """A layout mode, as in CuTe: `size` coordinates, `rows` and `columns` apart in the tile."""
 
     size: int
     rows: int = 0
@@ -23,9 +23,10 @@ class Mode(NamedTuple):
 
 @dataclass(frozen=True)
 class LaneLayout:
-    """An element's place is the sum of its lane's digits and its slot's, lowest digit first.
+    """Maps a lane and a slot, which is a position in the lane's fragment, to a row and column.
 
-    A slot is a position in the lane's vector. A digit with no step duplicates elements.
+    Each index is split over its modes, fastest first, and their offsets add up. A mode with no
+    stride duplicates elements.
     """
 
     lanes: tuple[Mode, ...]
@@ -33,23 +34,23 @@ class LaneLayout:
 
     @property
     def shape(self) -> tuple[int, int]:
-        digits = self.lanes + self.slots
+        modes = self.lanes + self.slots
         return (
-            1 + sum((digit.size - 1) * digit.rows for digit in digits),
-            1 + sum((digit.size - 1) * digit.columns for digit in digits),
+            1 + sum((mode.size - 1) * mode.rows for mode in modes),
+            1 + sum((mode.size - 1) * mode.columns for mode in modes),
         )
 
     @property
     def lane_count(self) -> int:
-        return math.prod(digit.size for digit in self.lanes)
+        return math.prod(mode.size for mode in self.lanes)
 
     @property
     def slot_count(self) -> int:
-        return math.prod(digit.size for digit in self.slots)
+        return math.prod(mode.size for mode in self.slots)
 
     @property
     def run(self) -> tuple[int, int]:
-        """How many slots in a row hold neighbours, and along which axis."""
+        """The number of consecutive slots that hold adjacent elements, and the axis they lie on."""
         first = self.slots[0] if self.slots else Mode(1)
         if first.rows + first.columns != 1:
             return 1, COLUMNS
@@ -60,30 +61,30 @@ class LaneLayout:
         return _place(lane, self.lanes)
 
     def offset(self, slot: int) -> tuple[int, int]:
-        """A slot's row and column from its lane's origin."""
+        """The row and column of a slot, relative to its lane's origin."""
         return _place(slot, self.slots)
 
     def runs(self) -> list[tuple[int, int]]:
-        """The offset of each run."""
+        """The offset of the first slot of each run of adjacent elements."""
         return [self.offset(slot) for slot in range(0, self.slot_count, self.run[0])]
 
     def places(self) -> list[list[tuple[int, int]]]:
-        """The row and column of every [lane][slot]."""
+        """The row and column of every element, indexed as [lane][slot]."""
         offsets = [self.offset(slot) for slot in range(self.slot_count)]
         origins = (self.origin(lane) for lane in range(self.lane_count))
         return [[(row + i, column + j) for i, j in offsets] for row, column in origins]
 
     def transposed(self) -> LaneLayout:
-        def swap(digits: tuple[Mode, ...]) -> tuple[Mode, ...]:
-            return tuple(Mode(size, columns, rows) for size, rows, columns in digits)
+        def swap(modes: tuple[Mode, ...]) -> tuple[Mode, ...]:
+            return tuple(Mode(size, columns, rows) for size, rows, columns in modes)
 
         return LaneLayout(swap(self.lanes), swap(self.slots))
 
 
-def _place(index: Number, digits: tuple[Mode, ...]) -> tuple[Number, Number]:
+def _place(index: Number, modes: tuple[Mode, ...]) -> tuple[Number, Number]:
     row = column = index * 0
-    for digit in digits:
-        row += index % digit.size * digit.rows
-        column += index % digit.size * digit.columns
-        index //= digit.size
+    for mode in modes:
+        row += index % mode.size * mode.rows
+        column += index % mode.size * mode.columns
+        index //= mode.size
     return row, column

@@ -1,4 +1,4 @@
-"""A trace as LLVM IR, one operation at a time. LLVM does the optimising."""
+"""Lowers a traced kernel to LLVM IR, one operation at a time. LLVM does the optimising."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from anygemm.lang.instructions import Assembly, Instruction, Intrinsic
 from anygemm.lang.trace import Argument, Kernel, Op, Register
 from anygemm.lang.types import Type, f32, f64, u16, u32, u64
 
-# Each operator on (floats, signed integers, everything else).
+# Each operator has one LLVM instruction for floats, one for signed integers and one for the rest.
 _BINARY = {
     "add": ("fadd", "add nsw", "add"),
     "sub": ("fsub", "sub nsw", "sub"),
@@ -72,7 +72,7 @@ class _Lowering:
         )
 
     def conventions(self) -> tuple[str, str, str]:
-        """How this target's kernels are called, their attributes and their globals."""
+        """Gives the kernel's calling convention, its function attributes and its globals."""
         kernel = self.kernel
         if self.nvidia:
             return (
@@ -92,11 +92,11 @@ class _Lowering:
                 "!10 = distinct !{!10}\n!11 = distinct !{!11, !10}\n!12 = !{!11}\n"
                 "!13 = distinct !{!13, !10}\n!14 = !{!13}",
             )
-        # Without these, LLVM splits 512-bit vectors on some chips.
+        # Without these attributes, LLVM splits 512-bit vectors on some chips.
         return "", '"min-legal-vector-width"="512" "prefer-vector-width"="512"', ""
 
     def cpu_parameters(self) -> str:
-        """One signature serves all: the arguments in a row, the task, and the thread's scratch."""
+        """Unpacks the arguments. Every CPU kernel takes (argument buffer, task, scratch)."""
         for argument, offset in self.kernel.argument_offsets():
             found = self.compute(f"getelementptr i8, ptr %arguments, i32 {offset}")
             if not argument.record_bytes:
@@ -143,7 +143,7 @@ class _Lowering:
         return name
 
     def call(self, function: str, result: str, arguments: Sequence[tuple[str, str]]) -> str:
-        """LLVM completes an overloaded intrinsic's name from its signature."""
+        """Spells a call. LLVM completes an overloaded intrinsic's name from its signature."""
         return f"call {result} @{function}({', '.join(f'{t} {v}' for t, v in arguments)})"
 
     def pairs(self, registers: Sequence[Register]) -> list[tuple[str, str]]:
@@ -301,7 +301,7 @@ class _Lowering:
         return self.compute(f"call range(i32 0, {self.kernel.threads}) i32 @llvm.{name}()")
 
     def op_wave(self, op: Op) -> str:
-        """Found once, at the start, where every lane is there to agree on it."""
+        """Computes the wave's index once, at the kernel's entry, where every lane is active."""
         if self.wave is None:
             body, self.lines = self.lines, self.entry
             number = self.compute(f"udiv i32 {self.op_thread(op)}, {self.kernel.target.wave_size}")
@@ -345,7 +345,7 @@ class _Lowering:
     def op_load(self, op: Op) -> str:
         (address,), type = op.operands, op.results[0].type
         load = f"load {self.type(type)}, {self.typed(address)}, align {op.detail}"
-        # Otherwise LLVM would wait for every load into LDS before each read of it.
+        # Without alias scopes, LLVM would wait for every load into LDS before each read of it.
         is_lds = self.amd and address.type.kind == "shared"
         return self.compute(load + ", !alias.scope !14, !noalias !12" * is_lds)
 
@@ -355,7 +355,7 @@ class _Lowering:
 
     @property
     def ordering(self) -> str:
-        """CPU threads hand work over through atomics; a GPU's are read by a later kernel."""
+        """The order of atomics: CPU threads synchronize by them, but a GPU's may be relaxed."""
         if not self.gpu:
             return "seq_cst"
         return f'syncscope("{"device" if self.nvidia else "agent"}") monotonic'
@@ -433,7 +433,7 @@ class _Lowering:
             )
 
     def parts(self, register: Register) -> list[str]:
-        """A value as the PTX registers that hold it."""
+        """Splits a value into the PTX registers that hold it."""
         shape = _ptx_registers(register.type)
         cast = "ptrtoint" if register.type.is_address else "bitcast"
         whole = self.compute(f"{cast} {self.typed(register)} to {self.type(shape)}")
@@ -453,7 +453,7 @@ def _ptx_registers(type: Type) -> Type:
 
 
 def _literal(number: float, type: Type) -> str:
-    """Floats are rounded in float64, which a caller's flush-to-zero mode leaves alone."""
+    """Spells a constant. It rounds in float64, which a caller's flush-to-zero mode leaves alone."""
     if not type.is_float:
         return str(number)
     if type.bits < 64 and math.isfinite(number) and number:

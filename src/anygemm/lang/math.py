@@ -14,23 +14,23 @@ import numpy as np
 from anygemm.lang.types import Type, f32
 from anygemm.lang.values import Value, clamp, constant, fma, maximum, minimum, where
 
-# ln 2, split so that a small integer times the first part is exact.
+# ln 2 is split in two, so that a small integer times the first part is exact.
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094172e-06
 
 
 def power_of_two(exponent: Value, type: Type) -> Value:
-    """For exponents of normal numbers."""
+    """Gives 2**exponent, which must be a normal number of the type."""
     return ((exponent.to(type.signed) + type.bias) << type.mantissa_bits).view(type)
 
 
 def exponent_of(x: Value) -> Value:
-    """floor(log2(x)) of a positive normal number; below any of those for a subnormal or 0."""
+    """Gives floor(log2(x)) for a positive normal x, and emin - 1 for a subnormal or 0."""
     return (x.view(x.type.signed) >> x.type.mantissa_bits) - x.type.bias
 
 
 def exp(x: Value) -> Value:
     whole, rest = _reduced_expm1(x)
-    # Two factors reach the subnormals and infinity.
+    # The power of two is applied as two factors, so that it can reach subnormals and infinity.
     half = whole >> 1
     return (rest + 1.0) * power_of_two(half, x.type) * power_of_two(whole - half, x.type)
 
@@ -43,7 +43,7 @@ def log(x: Value) -> Value:
     type = x.type
     subnormal = x < 2.0 ** (1 - type.bias)
     normal = where(subnormal, x * 2.0**64, x)
-    # Takes the significand into [1/sqrt 2, sqrt 2).
+    # This offset brings the significand into [1/sqrt 2, sqrt 2).
     lowest = constant(math.sqrt(0.5), type).view(type.signed)
     bits = abs(normal).view(type.signed)
     whole = (bits - lowest) >> type.mantissa_bits
@@ -90,7 +90,7 @@ def erf(x: Value) -> Value:
 
 
 def _reduced_expm1(x: Value) -> tuple[Value, Value]:
-    """n and r with exp(x) = 2**n * (1 + r)."""
+    """Gives n and r such that exp(x) = 2**n * (1 + r)."""
     type = x.type
     limit = (type.bias + type.mantissa_bits + 3) * math.log(2)
     bounded = clamp(x, -limit, limit)
@@ -118,7 +118,7 @@ _ERFC_LIMIT = 26.0
 def _erfc_coefficients(degree: int) -> list[float]:
     """Fits erfc(z) * exp(z * z) / t, which is smooth in t = 2 / (2 + z), as a series in 2t - 1."""
     nodes = np.cos(np.pi * (np.arange(512) + 0.5) / 512)
-    # Short z have exact squares.
+    # Rounding z to float32 makes its square exact in float64.
     z = np.unique(np.float32(4 / (nodes + 1) - 2)).astype(np.float64)
     z = z[z < _ERFC_LIMIT]
     t = 2 / (2 + z)

@@ -38,7 +38,7 @@ class Pointer:
         return Pointer(self.address, type)
 
     def load(self, length: int = 1, *, align: int = 0) -> Value:
-        """`length` elements.
+        """Loads `length` consecutive elements.
 
         `align` is in bytes. By default a GPU takes the vector to be aligned as a whole, up
         to 16 bytes, and a CPU assumes nothing.
@@ -52,16 +52,16 @@ class Pointer:
         current().record("store", (), registers, align or _natural_alignment(value.type))
 
     def atomic(self, operation: str, value: ValueLike) -> Value:
-        """Applies "add", "max" or "exchange" in one step, and gives what was there."""
+        """Applies "add", "max" or "exchange" atomically, and gives the old value."""
         return emit("atomic", self.type, self.address, self._checked(value), detail=operation)
 
     def compare_and_swap(self, expected: ValueLike, new: ValueLike) -> Value:
-        """Gives what was there."""
+        """Stores `new` atomically if `expected` is there, and gives the old value."""
         operands = (self._checked(expected), self._checked(new))
         return emit("compare_and_swap", self.type, self.address, *operands)
 
     def observe(self) -> Value:
-        """A load of what other threads may be changing."""
+        """Loads atomically a value that other threads may be changing."""
         return emit("observe", self.type, self.address)
 
     def _checked(self, value: ValueLike) -> Value:
@@ -72,7 +72,7 @@ class Pointer:
 
 
 def argument(name: str, type: Type, *, record_bytes: int = 0) -> Value:
-    """The kernel's argument of that name. The first use declares it."""
+    """Gives the kernel's argument of that name. The first use declares it."""
     kernel = current()
     if name not in kernel.arguments:
         kernel.arguments[name] = Argument(
@@ -82,7 +82,7 @@ def argument(name: str, type: Type, *, record_bytes: int = 0) -> Value:
 
 
 def pointer_argument(name: str, type: Type | None = None) -> Pointer:
-    """Without a type it points to bytes, and takes an array of any type."""
+    """Gives a pointer argument. Without a type it points to bytes, and accepts any array."""
     address, declared = argument(name, global_address), current().arguments
     if type:
         declared[name] = declared[name]._replace(pointees=declared[name].pointees | {type.element})
@@ -90,7 +90,7 @@ def pointer_argument(name: str, type: Type | None = None) -> Pointer:
 
 
 def shared(type: Type, count: int, *, align: int = 16) -> Pointer:
-    """An array that the threads of one block share."""
+    """Allocates an array in shared memory (LDS on AMD), or in a CPU thread's scratch."""
     kernel = current()
     start = round_up(kernel.shared_top, align)
     kernel.shared_top = start + count * type.size
@@ -100,7 +100,7 @@ def shared(type: Type, count: int, *, align: int = 16) -> Pointer:
 
 @contextmanager
 def shared_scope() -> Iterator[None]:
-    """Shared arrays made inside give their room to those made afterwards."""
+    """Frees, at its end, the shared memory that was allocated inside it."""
     top = current().shared_top
     yield
     current().shared_top = top

@@ -1,4 +1,4 @@
-"""Where a thread stands in its launch. On a CPU, a block is a task and has one thread."""
+"""Thread indices, barriers and shuffles. On a CPU, a block is a task and has one thread."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,7 @@ def block() -> Value:
 
 
 def thread() -> Value:
-    """Counted within the block."""
+    """The thread's index within its block."""
     return emit("thread", i32) if current().target.is_gpu else constant(0, i32)
 
 
@@ -21,12 +21,12 @@ def lane() -> Value:
 
 
 def wave() -> Value:
-    """Counted within the block."""
+    """The index of the thread's wave (its warp, on NVIDIA) within the block."""
     return emit("wave", i32) if current().target.is_gpu else constant(0, i32)
 
 
 def uniform(x: Value) -> Value:
-    """A 32-bit value that all lanes of a wave agree on, so that the compiler knows it."""
+    """Tells the compiler that all lanes of the wave hold the same 32-bit value."""
     return emit("uniform", i32, x.view(i32)).view(x.type) if current().target.is_gpu else x
 
 
@@ -37,14 +37,14 @@ def barrier() -> None:
 
 
 def from_lane(x: Value, source: Index) -> Value:
-    """Another lane's 32-bit value. `source` wraps around. All lanes must take part."""
+    """Reads another lane's 32-bit value (`shfl`). `source` wraps. All lanes must take part."""
     if not current().target.is_gpu:
         return x
     return emit("from_lane", i32, x.view(i32), as_value(source)).view(x.type)
 
 
 def running_totals(x: Value, add: Callable[[Value, Value], Value]) -> Value:
-    """Each lane gets the total up to and including its own."""
+    """Gives the inclusive prefix sum of `x` over the lanes of a wave."""
     for distance in (1 << level for level in range(current().target.wave_size.bit_length() - 1)):
         x = where(lane() >= distance, add(from_lane(x, maximum(lane() - distance, 0)), x), x)
     return x

@@ -24,7 +24,7 @@ class Target:
     name: str
     llvm_features: str = ""
     features: frozenset[str] = frozenset()
-    """What `Instruction.needs` may name; also "f16" and "bf16" where the chip converts them."""
+    """The features that `Instruction.needs` may name, and "f16" and "bf16" if it converts them."""
     wave_size: int = 1
 
     @property
@@ -44,17 +44,17 @@ class Op(NamedTuple):
     results: tuple[Register, ...]
     operands: tuple[Register, ...]
     detail: Any
-    """What is fixed when tracing: a constant's value, an alignment, an instruction."""
+    """The operation's trace-time parameter: a constant's value, an alignment, an instruction."""
     bodies: tuple[list[Op], ...]
     line: tuple[str, int]
-    """The Python file and line that asked for it."""
+    """The Python file and line that recorded the operation."""
 
 
 class Argument(NamedTuple):
     name: str
     register: Register
     record_bytes: int = 0
-    """If not 0, this many bytes are passed, and the kernel sees their address."""
+    """The size of a record passed by value, whose address the kernel sees; 0 for the rest."""
     pointees: frozenset[Type] = frozenset()
     """The element types that a pointer was declared with."""
 
@@ -65,21 +65,21 @@ class Argument(NamedTuple):
 
 @dataclass(eq=False)
 class Kernel:
-    """Inside `with Kernel(...)`, operations on values are recorded here."""
+    """A traced kernel. Inside `with Kernel(...)`, operations on values are recorded in it."""
 
     name: str
     target: Target
     threads: int = 1
-    """In one block, on a GPU."""
+    """The number of threads in one block, on a GPU."""
     blocks_per_sm: int = 1
-    """How many blocks must fit on one SM or CU, which caps their registers."""
+    """The number of blocks that must fit on one SM or CU, which caps their registers."""
     arguments: dict[str, Argument] = field(default_factory=dict, repr=False)
     body: list[Op] = field(default_factory=list, repr=False)
     shared_bytes: int = 0
     shared_top: int = 0
     registers: int = 0
     _homes: list[int] = field(default_factory=list, repr=False)
-    """The body in which each register was made."""
+    """The `id` of the body in which each register was defined."""
 
     def __enter__(self) -> Self:
         self._open, self._visible = self.body, {id(self.body)}
@@ -133,12 +133,12 @@ class Kernel:
         return zip(given, offsets_in_a_row(x.size for x in given), strict=True)
 
     def walk(self) -> Iterator[Op]:
-        """Every operation, in the order written."""
+        """Yields every operation, nested ones included, in the order written."""
         return _walk(self.body)
 
 
 def offsets_in_a_row(sizes: Iterable[int]) -> Iterator[int]:
-    """Of arguments: each is aligned to its own size, up to 64 bytes."""
+    """Gives the offsets of consecutive arguments, each aligned to its size, up to 64 bytes."""
     offset = 0
     for size in sizes:
         offset += -offset % min(size, 64)
@@ -161,7 +161,7 @@ def _walk(body: list[Op]) -> Iterator[Op]:
 
 
 def _callers_line() -> tuple[str, int]:
-    """A module that only spells instructions sets `__instructions__`, to be passed over too."""
+    """Finds the caller's line, skipping the language and modules that set `__instructions__`."""
     frame = sys._getframe(2)
     while frame.f_back and (
         frame.f_code.co_filename.startswith(_LANGUAGE_FOLDER)

@@ -96,7 +96,7 @@ class Value:
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, index: int | slice | Sequence[int]) -> Value:
-        """One element, or a vector of those picked."""
+        """Picks one element, or a vector of the elements at several positions."""
         every = range(len(self))
         if isinstance(index, int):
             return shuffle(self, self, [every[index]])
@@ -107,26 +107,26 @@ class Value:
         return [self[start : start + length] for start in range(0, len(self), length)]
 
     def to(self, type: Type) -> Value:
-        """Each element's value in another type. Floats round to even; to integers, to zero."""
+        """Converts each element: to a float by ties-to-even, to an integer towards zero."""
         wanted = type.x(len(self))
         return self if wanted == self.type else emit("convert", wanted, self)
 
     def view(self, type: Type) -> Value:
-        """The same bits, as however many elements of another type they make."""
+        """Reinterprets the bits as however many elements of another type they make."""
         length, spare = divmod(self.type.bits * len(self), type.bits)
         if spare:
             raise TypeError(f"the bits of {self.type} do not make whole {type.element}s")
         return self if type.x(length) == self.type else emit("view", type.x(length), self)
 
     def repeat(self, length: int) -> Value:
-        """A scalar as a vector."""
+        """Broadcasts a scalar to a vector."""
         if len(self) not in (1, length):
             raise TypeError(f"{self.type} does not match a vector of {length}")
         return self if len(self) == length else emit("repeat", self.type.x(length), self)
 
 
 def constant(value: float | Sequence[float], type: Type) -> Value:
-    """One number in every element, or one number for each."""
+    """Makes a constant from one number for all its elements, or from one number for each."""
     numbers = tuple(value) if isinstance(value, Sequence) else (value,) * type.length
     if not type.is_float:
         if any(number != int(number) for number in numbers):
@@ -143,7 +143,7 @@ def as_value(operand: ValueLike, type: Type | None = None) -> Value:
 
 
 def unify(*operands: ValueLike) -> list[Value]:
-    """The operands in one type."""
+    """Converts the operands to their common type and length."""
     types = [operand.type for operand in operands if isinstance(operand, Value)]
     type = max(types, key=lambda t: t.bits) if types else as_value(operands[0]).type
     if any(t.element != type.element and not (t.is_integer and type.is_integer) for t in types):
@@ -161,24 +161,24 @@ def where(condition: Value, chosen: ValueLike, otherwise: ValueLike) -> Value:
 
 
 def minimum(a: ValueLike, b: ValueLike) -> Value:
-    """`a` if it is less, else `b`; so `b` if either is NaN."""
+    """Gives `a` if it is less, else `b`; so it gives `b` if either is NaN."""
     a, b = unify(a, b)
     return where(a < b, a, b)
 
 
 def maximum(a: ValueLike, b: ValueLike) -> Value:
-    """`a` if it is greater, else `b`; so `b` if either is NaN."""
+    """Gives `a` if it is greater, else `b`; so it gives `b` if either is NaN."""
     a, b = unify(a, b)
     return where(a > b, a, b)
 
 
 def clamp(x: Value, low: ValueLike, high: ValueLike) -> Value:
-    """NaN passes through."""
+    """Limits `x` to [low, high], and lets NaN pass through."""
     return minimum(high, maximum(low, x))
 
 
 def fma(a: ValueLike, b: ValueLike, c: ValueLike) -> Value:
-    """`a * b + c`, fused where the target can."""
+    """Gives `a * b + c`, fused where the target can."""
     a, b, c = unify(a, b, c)
     return emit("fma", a.type, a, b, c) if a.type.is_float else a * b + c
 
@@ -188,13 +188,13 @@ def sqrt(x: Value) -> Value:
 
 
 def pin(x: Value) -> Value:
-    """One CPU vector, worked out by this point. Left free, LLVM starts too much and spills."""
+    """Forces a CPU vector to be computed by here. Left free, LLVM starts too much and spills."""
     has_vectors = current().target.features & {"x86", "neon"}
     return emit("pin", x.type, x) if has_vectors else x
 
 
 def shuffle(a: Value, b: Value, picks: Sequence[int]) -> Value:
-    """Elements of `a` followed by `b`, by position."""
+    """Picks elements by their positions in the concatenation of `a` and `b`."""
     if list(picks) == list(range(len(a))):
         return a
     if len(a) == 1:
@@ -203,7 +203,7 @@ def shuffle(a: Value, b: Value, picks: Sequence[int]) -> Value:
 
 
 def vector(parts: Sequence[Value]) -> Value:
-    """Scalars or vectors, end to end."""
+    """Concatenates scalars or vectors."""
     if len(parts) == 1:
         return parts[0]
     if len(parts) % 2 == 0 and len({len(part) for part in parts}) == 1 and len(parts[0]) > 1:
@@ -220,14 +220,14 @@ def iota(length: int, type: Type = i32) -> Value:
 
 
 def fold(combine: Callable[[Value, Value], Value], x: Value) -> Value:
-    """A vector whose length is a power of two, combined by halves into a scalar."""
+    """Reduces a vector, whose length is a power of two, to a scalar by combining its halves."""
     while len(x) > 1:
         x = combine(*x.split(len(x) // 2))
     return x
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
-    """The columns of a square of vectors, by swapping ever larger off-diagonal blocks."""
+    """Transposes a square of vectors, by swapping ever larger off-diagonal blocks."""
     square, side = list(rows), len(rows)
     for bit in (1 << level for level in range(side.bit_length() - 1)):
         low = [side + i - bit if i & bit else i for i in range(side)]

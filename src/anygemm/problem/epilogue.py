@@ -12,7 +12,7 @@ from anygemm.arrays import records_gradients, view
 
 class Expression(NamedTuple):
     name: str
-    """"input", "constant", or an operation as NumPy names it."""
+    """The node's kind: "input", "constant", or an operation as NumPy names it."""
     operands: tuple[Any, ...] = ()
 
     def walk(self) -> Iterator[Expression]:
@@ -48,7 +48,7 @@ _MAX_BRANCHES = 8
 
 
 def traced(epilogue: str | Callable[[Any], Any]) -> Expression:
-    """A function is traced at every call, since what it closes over may have changed."""
+    """Gives an epilogue's tree. A function is traced anew each time: its closure may change."""
     if callable(epilogue):
         return _explore(epilogue, ())
     if not isinstance(epilogue, str) or epilogue not in NAMED:
@@ -57,7 +57,7 @@ def traced(epilogue: str | Callable[[Any], Any]) -> Expression:
 
 
 class _Undecided(BaseException):
-    """The function branched on its value. It is run again for each way."""
+    """Signals that the function branched on its value, so it must be run once for each branch."""
 
 
 def _explore(function: Callable[[Any], Any], decisions: tuple[bool, ...]) -> Expression:
@@ -80,7 +80,7 @@ def _expression(x: Any) -> Expression:
             "pass it as alpha, beta or c, or apply it to the result"
         )
     if is_array or isinstance(x, Real):
-        # As text, so that -0.0 and NaN are keys like any other.
+        # The number is kept as text, so that -0.0 and NaN compare properly in cache keys.
         return Expression("constant", (float(x).hex(),))
     raise TypeError(f"epilogue may use only its value and real numbers, not {type(x).__name__}")
 
@@ -94,7 +94,7 @@ def _reflected(name: str) -> Callable[[Symbol, Any], Symbol]:
 
 
 class Symbol:
-    """What an epilogue is called with. It takes operators, `if`, and NumPy's functions."""
+    """The stand-in that an epilogue is traced on. It records operators, `if` and NumPy calls."""
 
     def __init__(self, expression: Expression, decisions: list[bool]) -> None:
         self.expression = expression

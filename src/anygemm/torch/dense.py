@@ -1,4 +1,4 @@
-"""Dense layers that stand where a quantized one did, or beside one."""
+"""Dense layers that replace a quantized one, or sit beside one in a mixture of experts."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class DenseExperts(nn.Module):  # type: ignore[misc]
 
 
 class TransposedLinear(nn.Linear):  # type: ignore[misc]
-    """Its weight is [N, K] here and [K, N] in a `state_dict`, where GPT-2 expects that."""
+    """A linear layer whose weight is [N, K] in memory, but GPT-2's [K, N] in a `state_dict`."""
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(state, prefix, keep_vars)

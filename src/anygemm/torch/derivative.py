@@ -1,4 +1,4 @@
-"""An epilogue's derivative, as another epilogue."""
+"""Differentiates an epilogue, and gives the derivative as another epilogue."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _ROOT_2_OVER_PI = math.sqrt(2 / math.pi)
 
 
 def derivative(expression: Expression) -> Symbol:
-    """An arm that `where` leaves out has no say, even if its slope is NaN there."""
+    """Differentiates by the input. The arm that `where` drops is ignored, even if it is NaN."""
 
     @cache
     def slope(node: Expression) -> Symbol | None:
@@ -25,7 +25,7 @@ def derivative(expression: Expression) -> Symbol:
         if node.name == "where":
             arms = (_number(0) if arm is None else arm for arm in slopes[1:])
             return operands[0].apply("where", operands[0], *arms)
-        if node.name not in _PARTIALS:  # a truth value
+        if node.name not in _PARTIALS:  # Comparisons and logic have no slope.
             return None
         partials = _PARTIALS[node.name](Symbol(node, []), *operands)
         terms = [s * partial for s, partial in zip(slopes, partials, strict=True) if s is not None]
@@ -46,7 +46,7 @@ def _gelu(y: Symbol, x: Symbol) -> list[Any]:
 
 
 def _gated(x: Symbol, inner: Symbol, inner_slope: Any) -> list[Any]:
-    """Of x * sigmoid(inner)."""
+    """Gives the derivative of x * sigmoid(inner)."""
     return [inner.sigmoid() * (1 + x * (-inner).sigmoid() * inner_slope)]
 
 
@@ -62,7 +62,7 @@ def _power(y: Symbol, a: Symbol, b: Symbol) -> list[Any]:
     return [exponent and exponent * a ** (exponent - 1), 0]
 
 
-# Each operation's slope in each operand, from its result and its operands.
+# Each entry gives an operation's partial derivatives, from its result y and its operands.
 _PARTIALS: dict[str, Callable[..., list[Any]]] = {
     "add": lambda y, a, b: [1, 1],
     "subtract": lambda y, a, b: [1, -1],

@@ -16,7 +16,7 @@ _LLAMA4 = "transformers.models.llama4.modeling_llama4.Llama4TextExperts"
 
 
 def holds_experts(module: nn.Module) -> bool:
-    """transformers describes each module that keeps its experts' weights in 3-D parameters."""
+    """Whether this is a module of transformers that keeps its experts in 3-D parameters."""
     is_described = all(hasattr(module, x) for x in ("_apply_gate", "is_transposed", "has_gate"))
     weights = [getattr(module, x) for x in PROJECTIONS if hasattr(module, x)]
     is_whole = len(weights) == 2 and all(isinstance(x, nn.Parameter) for x in weights)
@@ -24,7 +24,7 @@ def holds_experts(module: nn.Module) -> bool:
 
 
 def full_name(kind: type) -> str:
-    """For telling another library's class without importing it."""
+    """Gives a class's full name, by which it can be recognized without importing its library."""
     return f"{kind.__module__}.{kind.__name__}"
 
 
@@ -34,10 +34,10 @@ def experts_for(original: nn.Module, projections: Mapping[str, nn.Module]) -> Ex
 
 
 class Experts(nn.Module):  # type: ignore[misc]
-    """Nothing waits for the routing, so it can be captured in a graph."""
+    """A mixture of experts that never syncs with the host, so a CUDA graph can capture it."""
 
     def __init__(self, original: nn.Module, projections: Mapping[str, nn.Module]) -> None:
-        """The last projection is the one down. Of `original`, only the gating is kept."""
+        """Takes the projections, the down projection last. `original` keeps only the gating."""
         super().__init__()
         for name in PROJECTIONS:
             for parameter in (name, f"{name}_bias"):
@@ -50,21 +50,18 @@ class Experts(nn.Module):  # type: ignore[misc]
         self.train(original.training)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        gating, (tokens, picks) = self.gating, top_k_index.shape
+        gating, (tokens, top_k) = self.gating, top_k_index.shape
         experts, order = top_k_index.flatten().sort(stable=True)
-        bounds = torch.searchsorted(
-            experts, torch.arange(self.num_experts + 1, device=experts.device)
-        )
-        sizes, rows = bounds.diff(), hidden_states[order // picks]
+        ids = torch.arange(self.num_experts + 1, device=experts.device)
+        bounds = torch.searchsorted(experts, ids)
+        sizes, rows = bounds.diff(), hidden_states[order // top_k]
         up = self._up(rows, sizes)
-        down = self.down_proj(
-            gating._apply_gate(up) if gating.has_gate else gating.act_fn(up), sizes
-        )
+        activated = gating._apply_gate(up) if gating.has_gate else gating.act_fn(up)
+        down = self.down_proj(activated, sizes)
         if getattr(gating, "has_post_expert_norm", False):
             down = gating._apply_post_expert_norm(down, experts)
-        by_token = (
-            torch.empty_like(down).index_copy(0, order, down).view(tokens, picks, down.shape[-1])
-        )
+        unsorted = torch.empty_like(down).index_copy(0, order, down)
+        by_token = unsorted.view(tokens, top_k, down.shape[-1])
         wide = torch.promote_types(down.dtype, torch.float32)
         return (by_token.to(wide) * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
@@ -79,7 +76,7 @@ class Experts(nn.Module):  # type: ignore[misc]
 
 
 class EvenExperts(Experts):
-    """Llama 4's, where each expert is given an equal run of the rows."""
+    """Llama 4's experts, each of which is given an equal run of the rows."""
 
     def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
         rows = hidden_states.flatten(0, -2)

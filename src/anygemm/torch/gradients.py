@@ -34,17 +34,17 @@ def multiply(
             "out cannot be given when gradients are needed; leave it out, or use torch.no_grad()"
         )
     operands = {"a": a, "b": b, "c": c, "alpha": alpha, "beta": beta, "group_sizes": sizes}
-    home = next(x.device for x in operands.values() if isinstance(x, Tensor) and x.requires_grad)
-    # What a function closes over may change before the backward pass.
+    target = next(x.device for x in operands.values() if isinstance(x, Tensor) and x.requires_grad)
+    # The epilogue is traced now, since its closure may change before the backward pass.
     expression = None if epilogue is None else traced(epilogue)
     options = {"out_dtype": out_dtype, "device": device, "solution": solution}
     return _Product.apply(
-        *(_as_tensor(x, name, home) for name, x in operands.items()), expression, options
+        *(_as_tensor(x, name, target) for name, x in operands.items()), expression, options
     )
 
 
 def group_of_each_row(sizes: Tensor, rows: int) -> Tensor:
-    """Rows that no group has get the number after the last."""
+    """Gives each row's group index. Rows past the last group get `len(sizes)`."""
     return torch.bucketize(torch.arange(rows, device=sizes.device), sizes.cumsum(0), right=True)
 
 
@@ -53,21 +53,19 @@ def sum_by_group(x: Tensor, sizes: Tensor) -> Tensor:
     return x.new_zeros(len(sizes) + 1, x.shape[1]).index_add(0, groups, x)[:-1]
 
 
-def _as_tensor(x: Any, name: str, home: torch.device) -> Any:
+def _as_tensor(x: Any, name: str, device: torch.device) -> Any:
     if x is None or isinstance(x, Tensor | QuantizedTensor | int | float | complex):
         return x
     held = view(x, name)
     if held.spec.device != "cpu":
         raise TypeError(f"{name} must be a PyTorch tensor, since gradients are needed")
-    return to_torch(np.array(as_numpy(held)), str(home))
+    return to_torch(np.array(as_numpy(held)), str(device))
 
 
 def _product(a: Any, b: Any, c: Any, sizes: Any, **options: Any) -> Any:
-    return (
-        api.gemm(a, b, c, **options)
-        if sizes is None
-        else api.grouped_gemm(a, b, sizes, c, **options)
-    )
+    if sizes is None:
+        return api.gemm(a, b, c, **options)
+    return api.grouped_gemm(a, b, sizes, c, **options)
 
 
 class _Product(torch.autograd.Function):  # type: ignore[misc]
@@ -100,16 +98,15 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
             gradient = gradient.to(wide) * product(
                 a, b, c, sizes, alpha=alpha, beta=beta, epilogue=lambda _: slope
             )
-        # As matrices, with the axes that 1-D operands lack.
+        # Restore the axes that 1-D operands dropped, so that the gradient is a matrix.
         full = gradient.unsqueeze(-1) if b.ndim == 1 else gradient
         full = full.unsqueeze(-2) if a.ndim == 1 else full
         scale = alpha.conj() if isinstance(alpha, Tensor) else alpha.conjugate()
 
-        def of_a() -> Tensor:
-            turned = _adjoint(_as_matrix(b, -1))
-            return product(full, turned, sizes=sizes, alpha=scale)
+        def grad_a() -> Tensor:
+            return product(full, _adjoint(_as_matrix(b, -1)), sizes=sizes, alpha=scale)
 
-        def of_b() -> Tensor:
+        def grad_b() -> Tensor:
             if sizes is None:
                 rows, incoming = _as_matrix(a, -2), full
                 if b.ndim <= 2 and isinstance(rows, Tensor):
@@ -118,28 +115,26 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
                 return found.squeeze(-1) if b.ndim == 1 else found
             counts = sizes.tolist()
             counts.append(len(a) - sum(counts))
-            pieces = zip(_dense(a, full).split(counts)[:-1], full.split(counts), strict=False)
-            return torch.stack([product(x.mH, piece, alpha=scale) for x, piece in pieces])
+            groups = zip(_dense(a, full).split(counts)[:-1], full.split(counts), strict=False)
+            return torch.stack([product(x.mH, dy, alpha=scale) for x, dy in groups])
 
-        def to_c() -> Tensor:
+        def grad_beta_c() -> Tensor:
             return gradient.to(wide) if sizes is None else sum_by_group(gradient.to(wide), sizes)
 
+        def grad_c() -> Tensor:
+            factor = beta.conj().reshape(()) if isinstance(beta, Tensor) else beta.conjugate()
+            return grad_beta_c() * factor
+
         rules: tuple[Callable[[], Tensor | None], ...] = (
-            of_a,
-            of_b,
-            lambda: (
-                to_c() * (beta.conj().reshape(()) if isinstance(beta, Tensor) else beta.conjugate())
-            ),
+            grad_a,
+            grad_b,
+            grad_c,
             lambda: (gradient * product(a, b, sizes=sizes).conj()).sum(),
-            lambda: None if c is None else (to_c() * c.conj().to(wide)).sum(),
+            lambda: None if c is None else (grad_beta_c() * c.conj().to(wide)).sum(),
         )
         found = zip(rules, operands, ctx.needs_input_grad, strict=False)
-        return (
-            *(_shaped_as(rule(), x) if is_needed else None for rule, x, is_needed in found),
-            None,
-            None,
-            None,
-        )
+        gradients = (_shaped_as(rule(), x) if is_needed else None for rule, x, is_needed in found)
+        return (*gradients, None, None, None)
 
 
 def _dense(x: Any, like: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Whole models: loading them packed, quantizing them in place, and back."""
+"""Whole models: loading them packed, quantizing them in torch_device, and back."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def from_pretrained(
     skip: str | Sequence[str] = (),
     **options: Any,
 ) -> Any:
-    """A model from its folder, or its name on the Hub. Its linear layers are never expanded.
+    """Loads a model from its folder or its name on the Hub, and keeps quantized layers packed.
 
     With `format`, the layers that `quantize_` would take are quantized as they are read.
     `dtype` is that of everything else; by default, the config's. `options` go to transformers.
@@ -39,10 +39,10 @@ def from_pretrained(
     package = _transformers()
     wanted = package.AnygemmConfig(format, rule=rule, activations=activations, skip=skip)
     dtype = None if dtype in (None, "auto") else getattr(torch, as_dtype(dtype, "dtype").name)
-    if (place := str(device).replace("hip", "cuda")) != "cpu":
+    if (torch_device := str(device).replace("hip", "cuda")) != "cpu":
         if "device_map" in options:
             raise ValueError("give device or device_map, not both")
-        options["device_map"] = torch.empty(0, device=place).device
+        options["device_map"] = torch.empty(0, device=torch_device).device
     return package.pretrained.load(path, wanted, dtype, options)
 
 
@@ -56,7 +56,7 @@ def quantize_(
 ) -> Model:
     """Replaces the model's linear layers and experts, one at a time, and returns it.
 
-    Left as they are: the output layer and task heads, routers, adapters, shared and parametrized
+    It leaves alone the output layer and task heads, routers, adapters, shared and parametrized
     weights, and those whose names match a pattern in `skip`.
     """
     format, activations = as_format(format), as_format(activations) if activations else None
@@ -75,7 +75,7 @@ def quantize_(
 
 
 def dequantize_(model: Model, dtype: torch.dtype | None = None) -> Model:
-    """Makes the model's quantized layers dense, and returns it. With `dtype`, all of it is cast."""
+    """Makes the model's quantized layers dense, and returns it. `dtype` casts the whole model."""
     replacing.restore(model, dtype)
     for _, part in transformers_models(model):
         _transformers().quantizer.release(part)
@@ -83,5 +83,5 @@ def dequantize_(model: Model, dtype: torch.dtype | None = None) -> Model:
 
 
 def _transformers() -> Any:
-    """Imported late, since `anygemm.torch` works without that extra."""
+    """Imports `anygemm.transformers` late, since `anygemm.torch` works without that extra."""
     return importlib.import_module("anygemm.transformers")

@@ -1,4 +1,4 @@
-"""Finds the weights of a model that our layers can hold, and those that they should."""
+"""Finds the weights of a model that our layers can hold, and chooses which to quantize."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _FALCON = "transformers.models.falcon.modeling_falcon.FalconLinear"
 
 
 def projections(model: nn.Module) -> dict[str, nn.Module]:
-    """By a weight's full name, the linear layer or the experts that it belongs to.
+    """Maps each weight's full name to the linear layer or the experts that it belongs to.
 
     A weight that two modules share is left out, since one of them would no longer follow the other.
     """
@@ -30,7 +30,7 @@ def projections(model: nn.Module) -> dict[str, nn.Module]:
     }
     found = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        # Another `forward` may compute something else. accelerate's only moves the inputs.
+        # A patched `forward` may compute something else, but accelerate's only moves the inputs.
         if "forward" in vars(module) and not hasattr(module, "_hf_hook"):
             continue
         weights = PROJECTIONS if holds_experts(module) else ("weight",) * is_linear(module)
@@ -43,7 +43,7 @@ def projections(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def chosen(model: nn.Module, skip: Sequence[str]) -> dict[str, nn.Module]:
-    """The projections but for heads, routers, adapters, and those that `skip` matches."""
+    """Gives the projections, less heads, routers, adapters and those that `skip` matches."""
     found, modules = projections(model), dict(model.named_modules(remove_duplicate=False))
     names = {key: key.removesuffix(".weight") for key in found}
     kept = tuple(f"{name}." for name in (*_heads(model), *_routers(modules), *_adapters(modules)))
@@ -54,13 +54,13 @@ def chosen(model: nn.Module, skip: Sequence[str]) -> dict[str, nn.Module]:
 
 
 def is_linear(module: nn.Module) -> bool:
-    """Other subclasses, parametrized layers among them, may compute something else."""
+    """Whether this is a plain linear layer. Other subclasses may compute something else."""
     kind = type(module)
     return kind in (nn.Linear, TransposedLinear) or full_name(kind) == _FALCON or is_conv1d(module)
 
 
 def is_conv1d(module: nn.Module) -> bool:
-    """GPT-2's linear layer."""
+    """Whether this is GPT-2's linear layer, whose weight is [K, N]."""
     return full_name(type(module)) == "transformers.pytorch_utils.Conv1D"
 
 
@@ -76,7 +76,7 @@ def transformers_models(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 def _heads(model: nn.Module) -> Iterator[str]:
-    """The output layer, and whatever a task adds to a base model."""
+    """Names the output layer, and whatever else a task adds to a base model."""
     parts = dict(transformers_models(model))
     askable = [x for x in (model, *parts.values()) if hasattr(x, "get_output_embeddings")]
     outputs = {id(x.get_output_embeddings()) for x in askable}
@@ -97,7 +97,7 @@ def _routers(modules: dict[str, nn.Module]) -> Iterator[str]:
 
 
 def _adapters(modules: dict[str, nn.Module]) -> Iterator[str]:
-    """What PEFT trains. An adapter on a bare parameter rewrites it, so that stays dense too."""
+    """Names what PEFT trains, and the bare parameters that an adapter rewrites."""
     for name, module in modules.items():
         if hasattr(module, "modules_to_save") or hasattr(type(module), "get_param"):
             yield name

@@ -20,7 +20,7 @@ from anygemm.torch.linear import Linear
 from anygemm.torch.projections import chosen, is_conv1d, is_linear, is_transposed
 
 Pieces = Sequence[QuantizedTensor | Tensor]
-"""A weight as [..., N, K]: whole, or as an expert's gate and up."""
+"""A weight as [..., N, K] tensors: one for the whole, or two for the experts' gate and up."""
 
 _BLANK = frozenset(vars(nn.Module()))
 _CALL_HOOKS = [name for name in _BLANK if "forward" in name or "backward" in name]
@@ -39,7 +39,7 @@ def quantize_layers(
         weight = model.get_parameter(key)
         if weight.device.type not in ("cpu", "cuda") or weight.is_complex():
             raise ValueError(f"{key} is {weight.dtype} on {weight.device}; skip it")
-        view(weight, key)  # so that nothing is replaced if any weight is no plain tensor
+        view(weight, key)  # This raises for an unusable weight before any layer is replaced.
 
     def quantized(key: str) -> Pieces:
         weight, module = model.get_parameter(key), model.get_submodule(key.rpartition(".")[0])
@@ -54,7 +54,7 @@ def replace_all(
     pieces: Callable[[str], Pieces],
     activations: Format | None,
 ) -> None:
-    """Replaces the modules of these weights. Each old one is let go before the next is made."""
+    """Replaces the modules of these weights. Each old one is freed before the next is made."""
     weights: dict[str, list[str]] = {}
     for name, _, weight in (key.rpartition(".") for key in keys):
         weights.setdefault(name, []).append(weight)
@@ -72,7 +72,7 @@ def replace_all(
 def _replacement(
     model: nn.Module, old: nn.Module, weights: Mapping[str, Pieces], activations: Format | None
 ) -> nn.Module:
-    """Gives the layer for `old`, with these weights by name. Experts' other weights stay dense."""
+    """Makes the module that replaces `old`. Experts' weights not in `weights` stay dense."""
     if holds_experts(old):
         return _take_over(old, _experts(old, weights, activations))
     (weight,) = weights["weight"]
@@ -118,8 +118,8 @@ def _dequantize_state(model: nn.Module, state: dict[str, Any], prefix: str, *_: 
         if is_linear(module) or isinstance(module, nn.Linear):
             parts = {x: state.pop(x) for x in list(state) if x.startswith(key + native.MARK)}
             values = torch.as_tensor(native.assemble(key, parts).dequantize())
-            is_turned = is_conv1d(module) or isinstance(module, TransposedLinear)
-            state[key] = values.T if is_turned else values
+            is_k_by_n = is_conv1d(module) or isinstance(module, TransposedLinear)
+            state[key] = values.T if is_k_by_n else values
 
 
 def _has_16_bits(model: nn.Module) -> bool:
@@ -167,7 +167,7 @@ def _like(parameter: nn.Parameter, values: Tensor) -> nn.Parameter:
 
 
 def _take_over(old: nn.Module, new: nn.Module) -> nn.Module:
-    """`new` shares the tables of hooks, so that their handles still remove them."""
+    """Gives `new` the hooks of `old`. The tables are shared, so old handles still remove them."""
     is_layer = isinstance(new, Linear)
     for name in (*_CALL_HOOKS, *_STATE_HOOKS * is_layer):
         vars(new)[name] = vars(old)[name]
@@ -183,7 +183,7 @@ def _take_over(old: nn.Module, new: nn.Module) -> nn.Module:
 
 
 def _share_additions(old: nn.Module, new: Linear) -> None:
-    """Whatever was put on the layer, which its hooks may use."""
+    """Copies over the extra parameters, buffers and attributes that `old`'s hooks may use."""
     new._parameters |= {name: x for name, x in old._parameters.items() if name != "weight"}
     for name in ("_buffers", "_non_persistent_buffers_set", "_modules"):
         new.__dict__[name] = vars(old)[name].copy()

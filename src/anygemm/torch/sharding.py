@@ -30,7 +30,7 @@ class ShardedLinear(nn.Module):  # type: ignore[misc]
             raise ValueError("mesh must have one axis, such as mesh['tp'], and the weight two")
         self.by, self.local, self._group = by, local, mesh.get_group()
         weight, bias = layer.weight, layer.bias
-        # One step serves both ways, so that layers in one format are cut in the same places.
+        # Rows and columns use the same step, so layers in one format are cut in the same places.
         formats = (x for x in (weight.format, layer.activations) if x)
         step = math.lcm(*(side for format in formats for side in format.block if side))
         extent, ranks = weight.shape[by == "columns"], mesh.size()
@@ -45,10 +45,10 @@ class ShardedLinear(nn.Module):  # type: ignore[misc]
     def forward(self, input: Tensor) -> Tensor:
         x, part = autocast(input), self.part
         if self.by == "rows":
-            y = part(_SumsGradient.apply(x, self._group))
-            return y if self.local else _Gather.apply(y, self._group, self._parts, self._mine)
-        mine = x if self.local else _SumsGradient.apply(x, self._group)[..., self._mine]
-        total = _Sum.apply(part.multiply(mine, None, None, _wide(x)), self._group)
+            y = part(_AllReduceGradient.apply(x, self._group))
+            return y if self.local else _AllGather.apply(y, self._group, self._parts, self._mine)
+        mine = x if self.local else _AllReduceGradient.apply(x, self._group)[..., self._mine]
+        total = _AllReduce.apply(part.multiply(mine, None, None, _wide(x)), self._group)
         return (total if part.bias is None else total + part.bias).to(x.dtype)
 
 
@@ -56,23 +56,27 @@ def _wide(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
 
-def _summed(x: Tensor, group: Any) -> Tensor:
+def _all_reduce(x: Tensor, group: Any) -> Tensor:
     total = x.to(_wide(x), copy=True, memory_format=torch.contiguous_format)
     dist.all_reduce(total, group=group)
     return total.to(x.dtype)
 
 
-class _Sum(torch.autograd.Function):  # type: ignore[misc]
+class _AllReduce(torch.autograd.Function):  # type: ignore[misc]
+    """All-reduces in the forward pass, and passes the gradient through."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
-        return _summed(x, group)
+        return _all_reduce(x, group)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
         return gradient, None
 
 
-class _SumsGradient(torch.autograd.Function):  # type: ignore[misc]
+class _AllReduceGradient(torch.autograd.Function):  # type: ignore[misc]
+    """Passes its input through, and all-reduces the gradient in the backward pass."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
         ctx.group = group
@@ -80,17 +84,17 @@ class _SumsGradient(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-        return _summed(gradient, ctx.group), None
+        return _all_reduce(gradient, ctx.group), None
 
 
-class _Gather(torch.autograd.Function):  # type: ignore[misc]
+class _AllGather(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Any, parts: list[slice], mine: slice) -> Tensor:
         ctx.mine, widths = mine, [part.stop - part.start for part in parts]
         padded = nn.functional.pad(x, (0, max(widths) - x.shape[-1])).contiguous()
-        pieces = [torch.empty_like(padded) for _ in parts]
-        dist.all_gather(pieces, padded, group=group)
-        return torch.cat([piece[..., :n] for piece, n in zip(pieces, widths, strict=True)], dim=-1)
+        shards = [torch.empty_like(padded) for _ in parts]
+        dist.all_gather(shards, padded, group=group)
+        return torch.cat([shard[..., :n] for shard, n in zip(shards, widths, strict=True)], dim=-1)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:

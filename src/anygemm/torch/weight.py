@@ -13,25 +13,25 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from anygemm.tensor import QuantizedTensor
 
-_OF_A_LASTING_TENSOR = ("data_ptr", "untyped_storage", "grad", "requires_grad_", "register_hook")
+_NEED_OWN_STORAGE = ("data_ptr", "untyped_storage", "grad", "requires_grad_", "register_hook")
 
 
 class Weight(QuantizedTensor):
-    """Products with it stay packed. Any other operation gets its values, for that call only.
+    """A quantized weight that stays packed in products, and is dequantized for other operations.
 
     Writing to it, as merging an adapter does, makes its layer dense: rounding the new values back
     to the format would erase a small change.
     """
 
     _is_hf_initialized = True
-    """transformers must not fill it with random numbers."""
+    """This flag stops transformers from filling the weight with random numbers."""
 
     def __init__(self, tensor: QuantizedTensor, layer: nn.Module) -> None:
         self._view, self._layer = tensor._view, weakref.ref(layer)
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of the dense weight that it stands for."""
+        """The dtype of the dense weight that this one stands for."""
         layer = self._layer()
         return torch.float32 if layer is None else layer._dtype
 
@@ -40,7 +40,7 @@ class Weight(QuantizedTensor):
         layer = self._layer()
         if layer is not None and isinstance(layer.weight, Tensor):
             return layer.weight.data
-        # An inference tensor would not count its writes.
+        # An inference tensor has no version counter, by which writes are detected.
         with torch.inference_mode(False):
             values = self.dequantize(self.dtype)
             return _Watched.over(values, _Watch(self, values))
@@ -60,7 +60,7 @@ class Weight(QuantizedTensor):
         return super().to(*arguments, **options)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in _OF_A_LASTING_TENSOR or not hasattr(Tensor, name):
+        if name.startswith("_") or name in _NEED_OWN_STORAGE or not hasattr(Tensor, name):
             raise AttributeError(f"a quantized weight has no {name}; dequantize its layer first")
         return getattr(self.data, name)
 
@@ -98,7 +98,7 @@ class _Watch:
 
 
 class _Watched(Tensor):  # type: ignore[misc]
-    """A weight's values, or a view of them. The first write hands them to the layer."""
+    """A weight's dequantized values, or a view of them. A write makes the layer dense."""
 
     watch: _Watch
 
@@ -125,6 +125,6 @@ class _Watched(Tensor):  # type: ignore[misc]
             result = function(*arguments, **(options or {}))
             for watch in watches:
                 watch.hand_over_writes()
-            if isinstance(result, np.ndarray):  # its writes could not be seen
+            if isinstance(result, np.ndarray):  # Writes through NumPy would go unseen.
                 result.flags.writeable = False
             return tree_map_only(Tensor, watched, result)

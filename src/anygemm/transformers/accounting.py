@@ -20,13 +20,13 @@ from anygemm.torch.experts import NO_ADAPTER
 from anygemm.transformers.routes import Route, find_routes, skeleton
 
 _HEAD = re.compile(r"(.*\.)?(lm_head|pooler|cls\.seq_relationship|cls|mtp|mtp_layers)(?=\.)")
-_WORKED_OUT = re.compile(r"(^|\.)(inv_freq|position_ids|masked_bias)$")
+_RECOMPUTED = re.compile(r"(^|\.)(inv_freq|position_ids|masked_bias)$")
 
 
 def unexpected(
     model: Any, checkpoint: Checkpoint, unused: Sequence[str], transforms: Sequence[Any]
 ) -> list[str]:
-    """Those of the unused entries that neither we nor the model's class know to be harmless."""
+    """Gives the unused entries that neither we nor the model's class know to be harmless."""
     noted = set(json.loads(checkpoint.metadata.get(native.UNUSED, "[]")))
     patterns = [leftovers.HARMLESS, *(model._keys_to_ignore_on_load_unexpected or ())]
     renamings = [x for x in transforms if isinstance(x, WeightRenaming)]
@@ -39,7 +39,7 @@ def unexpected(
 
 
 def check(model: Any, checkpoint: Checkpoint, routes: dict[str, Route], left: list[str]) -> None:
-    """`left` is what `unexpected` gives."""
+    """Refuses bare integer weights, and any of the `unexpected` entries that may matter."""
     entries, parameters = checkpoint.entries, model.state_dict()
     is_quantized = any(isinstance(x, Layer) for x in entries.values())
     for route in routes.values():
@@ -51,11 +51,8 @@ def check(model: Any, checkpoint: Checkpoint, routes: dict[str, Route], left: li
                     f"{narrow[0].name} holds integers, but no config says what they mean"
                 )
             is_quantized |= narrow[0].dtype.name.startswith("float8")
-    left = [
-        x
-        for x in left
-        if not (_WORKED_OUT.search(x) or _is_other_head(model, x) or _is_extra_layer(model, x))
-    ]
+    left = [x for x in left if not (_RECOMPUTED.search(x) or _is_other_head(model, x))]
+    left = [x for x in left if not _is_extra_layer(model, x)]
     if is_quantized and left and (whole := _class_that_saved(model, checkpoint)):
         transforms = get_model_conversion_mapping(whole)
         left = unexpected(whole, checkpoint, find_routes(whole, left, transforms)[1], transforms)
@@ -67,7 +64,7 @@ def check(model: Any, checkpoint: Checkpoint, routes: dict[str, Route], left: li
 
 
 def check_adapter(folder: Path, packed: Iterable[str]) -> None:
-    """PEFT would pass over an adapter for the experts' own parameters with only a warning."""
+    """Refuses an adapter on packed experts' parameters, which PEFT would skip with a warning."""
     file = folder / "adapter_model.safetensors"
     applies = file.exists() and not all(name.endswith(".weight") for name in packed)
     if applies and any(re.search(r"experts\.(\d+\.|lora_|base_layer\.)", x) for x in load(file)):
@@ -75,20 +72,20 @@ def check_adapter(folder: Path, packed: Iterable[str]) -> None:
 
 
 def _class_that_saved(model: Any, checkpoint: Checkpoint) -> Any:
-    """Its skeleton, if the model is of another class, which may have fewer towers or heads."""
+    """Gives a skeleton of the class that saved the checkpoint, or None if it is the model's."""
     config = AutoConfig.from_pretrained(checkpoint.path, trust_remote_code=False)
     is_other = config.architectures and config.architectures[0] != type(model).__name__
     return skeleton(config) if is_other else None
 
 
 def _is_other_head(model: Any, name: str) -> bool:
-    """A head that this model lacks, so that its output does not pass through it."""
+    """Whether a tensor belongs to a head that this model lacks, and so cannot affect it."""
     head = _HEAD.match(name)
     return head is not None and not any(x.endswith(head[0]) for x, _ in model.named_modules())
 
 
 def _is_extra_layer(model: Any, name: str) -> bool:
-    """One past the model's last, as for predicting further tokens."""
+    """Whether a tensor belongs to a layer past the model's last, as in multi-token prediction."""
     match = re.match(r"(.*\blayers)\.(\d+)\.", name)
     if not match:
         return False

@@ -1,4 +1,4 @@
-"""What transformers takes as `quantization_config=`, and what a saved config.json holds."""
+"""The config that transformers takes as `quantization_config=`, and saves in config.json."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class AnygemmConfig(QuantizationConfigMixin):  # type: ignore[misc]
     """
 
     needs_every_weight = False
-    """transformers starts missing weights at random, as a new head needs. This refuses that."""
+    """Whether to refuse missing weights, which transformers would initialize at random."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class AnygemmConfig(QuantizationConfigMixin):  # type: ignore[misc]
         self.activations = as_format(activations) if activations else None
         self.rule, self.skip = rule, [skip] if isinstance(skip, str) else list(skip)
         self.activations_by_layer: dict[str, Format] = {}
-        """A saved model has this if its layers differ."""
+        """Each layer's activation format, for a saved model whose layers differ in that."""
         if self.format:
             blocks.check_rule(self.format, rule)
 
@@ -45,23 +45,22 @@ class AnygemmConfig(QuantizationConfigMixin):  # type: ignore[misc]
         return isinstance(other, AnygemmConfig) and vars(self) == vars(other)
 
     def to_dict(self) -> dict[str, Any]:
-        fields = {"format": _spelled(self.format), "activations": _spelled(self.activations)}
+        fields = {"format": _to_json(self.format), "activations": _to_json(self.activations)}
         fields |= {"rule": self.rule, "skip": self.skip}
-        fields["activations_by_layer"] = {
-            k: _spelled(x) for k, x in self.activations_by_layer.items()
-        }
+        by_layer = {k: _to_json(x) for k, x in self.activations_by_layer.items()}
+        fields["activations_by_layer"] = by_layer
         return native.CONFIG | {name: value for name, value in fields.items() if value}
 
     @classmethod
     def from_dict(
         cls, fields: dict[str, Any], return_unused_kwargs: bool = False, **others: Any
     ) -> Any:
-        format, activations = (_read(fields.get(name)) for name in ("format", "activations"))
+        format, activations = (_from_json(fields.get(name)) for name in ("format", "activations"))
         made = cls(
             format, rule=fields.get("rule"), activations=activations, skip=fields.get("skip", ())
         )
         by_layer = fields.get("activations_by_layer", {})
-        made.activations_by_layer = {name: as_format(_read(x)) for name, x in by_layer.items()}
+        made.activations_by_layer = {name: as_format(_from_json(x)) for name, x in by_layer.items()}
         return (made, others) if return_unused_kwargs else made
 
 
@@ -71,14 +70,14 @@ def is_ours(fields: Any) -> bool:
     return native.CONFIG.items() <= fields.items() or fields.get("quant_method") == METHOD
 
 
-def _spelled(format: Format | None) -> Any:
+def _to_json(format: Format | None) -> Any:
     if format is None or FORMATS.get(format.name) == format:
         return format and format.name
     return [format.element.name, format.scale.name, format.block, format.tensor_scale]
 
 
-def _read(spelled: Any) -> Any:
-    return Format(*spelled) if isinstance(spelled, list) else spelled
+def _from_json(field: Any) -> Any:
+    return Format(*field) if isinstance(field, list) else field
 
 
 def _naming_our_method(function: Callable[[dict[str, Any]], Any]) -> Any:

@@ -1,4 +1,4 @@
-"""`anygemm.torch.from_pretrained`: transformers' own, on any producer's checkpoint."""
+"""Implements `anygemm.torch.from_pretrained`: transformers' loader, for any producer's files."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _FOR_THE_HUB = ("cache_dir", "force_download", "local_files_only", "proxies", "r
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """A model's many new objects set off a full collection, which finds nothing and takes 0.2 s."""
+    """Pauses the garbage collector, whose full pass over a new model takes 0.2 s for nothing."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -62,10 +62,8 @@ def load(
     schemes = [vars(each).pop("quantization_config", None) for each in configs(config)]
     if is_ours(schemes[0]) and not wanted.activations:
         saved = AutoQuantizationConfig.from_dict(schemes[0])
-        wanted.activations, wanted.activations_by_layer = (
-            saved.activations,
-            saved.activations_by_layer,
-        )
+        wanted.activations = saved.activations
+        wanted.activations_by_layer = saved.activations_by_layer
     options |= where | {"use_safetensors": True, "output_loading_info": True}
     model, report = architecture(config).from_pretrained(
         name,

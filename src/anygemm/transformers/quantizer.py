@@ -36,13 +36,13 @@ from anygemm.transformers.saving import packed_layers
 
 _MARK = "<anygemm {}>"
 _ADDED = ("hqq_quantized", "num_parameters", "get_memory_footprint")
-"""What `adopt` puts on a model, beside the things that transformers knows."""
+"""The attributes that `adopt` adds to a model, beside those that transformers defines."""
 
 
 @register_quantizer(METHOD)
 class AnygemmQuantizer(HfQuantizer):  # type: ignore[misc]
     is_trainable = is_qat_trainable = is_compileable = True
-    """Adapters, heads, biases and norms train around the packed weights."""
+    """Training is allowed: adapters, heads, biases and norms train around the packed weights."""
     pre_quantized: bool
     _load: _Load | None = None
     _device_map: Any = None
@@ -51,7 +51,7 @@ class AnygemmQuantizer(HfQuantizer):  # type: ignore[misc]
         return True
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
-        """It is called again once a map such as "auto" has been worked out."""
+        """Refuses offloading. transformers calls this again once it has resolved an "auto" map."""
         self._device_map = device_map
         places = {str(x) for x in device_map.values()} if isinstance(device_map, dict) else set()
         if "disk" in places or ("cpu" in places and len(places) > 1):
@@ -66,7 +66,7 @@ class AnygemmQuantizer(HfQuantizer):  # type: ignore[misc]
         if getattr(model.config, "distributed_config", None):
             raise ValueError("transformers cannot shard packed layers; use ShardedLinear")
         wanted, was_saved = self.quantization_config, self.pre_quantized
-        # Otherwise transformers would read every tensor ahead, in threads.
+        # With this flag set, transformers would read every tensor ahead, in threads.
         self.pre_quantized = False
         files = [Path(x) for x in checkpoint_files or ()]
         if not files or files[0].suffix != ".safetensors":
@@ -74,7 +74,7 @@ class AnygemmQuantizer(HfQuantizer):  # type: ignore[misc]
                 raise ValueError("a model in anygemm's layout must be read from its safetensors")
             return
         checkpoint = Checkpoint(files[0].parent, "cpu", NUMPY, files)
-        # What a saved model left dense stays so.
+        # The layers that a saved model left dense stay dense.
         asked = AnygemmConfig() if was_saved else wanted
         self._load = _Load(Reader(model, checkpoint, asked, model.config.dtype), self)
 
@@ -92,7 +92,7 @@ class AnygemmQuantizer(HfQuantizer):  # type: ignore[misc]
         wanted, load, self._load = self.quantization_config, self._load, None
         if load:
             load.finish(wanted)
-        elif wanted.format:  # from a pickle or a state_dict, which transformers has read itself
+        elif wanted.format:  # transformers has itself read a pickle or a state_dict.
             rest = wanted.rule, wanted.activations, wanted.skip
             replacing.quantize_layers(model, wanted.format, *rest)
         saving.restore_activations(model, wanted)
@@ -156,7 +156,7 @@ _save_pretrained = PreTrainedModel.save_pretrained
 
 @wraps(_save_pretrained)
 def _save_as_it_is_now(model: Any, *arguments: Any, **options: Any) -> Any:
-    """Layers may have been packed or merged through a part of the model, unknown to the whole."""
+    """Saves a model by its present layers, which may have been packed or merged via a submodule."""
     if not packed_layers(model):
         replacing.restore(model, None)
         release(model)
@@ -174,7 +174,7 @@ PreTrainedModel.save_pretrained = _save_as_it_is_now
 
 
 class _Load:
-    """One call of `from_pretrained`."""
+    """The state of one call of `from_pretrained`."""
 
     def __init__(self, reader: Reader, quantizer: AnygemmQuantizer) -> None:
         self.reader, self._quantizer = reader, quantizer
@@ -240,7 +240,7 @@ class _Renaming(WeightRenaming):  # type: ignore[misc]
 
 class _Converter(WeightConverter):  # type: ignore[misc]
     def __init__(self, load: _Load, targets: list[str]) -> None:
-        super().__init__(_MARK, _MARK, [Concatenate()])  # it must have an operation, run or not
+        super().__init__(_MARK, _MARK, [Concatenate()])  # It needs an operation, even if unused.
         self.load: _Load | None = load
         self._targets = targets
 
@@ -252,7 +252,7 @@ class _Converter(WeightConverter):  # type: ignore[misc]
         return (self._targets[int(mark[1])], self.source_patterns[0]) if mark else (key, None)
 
     def add_tensor(self, *_: Any) -> None:
-        """The loader's own tensors are not wanted."""
+        """Ignores the loader's own tensors, since `convert` reads them from the checkpoint."""
 
     def convert(self, target: str, loading_info: Any, **_: Any) -> dict[str, Tensor]:
         assert self.load is not None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,71 +31,67 @@ class Reader:
         self.chosen = chosen(model, wanted.skip) if wanted.format else {}
         self.packed: dict[str, Pieces] = {}
         self.dequantized: list[str] = []
-        """Entries that are quantized, but that none of our layers can hold."""
+        """The quantized entries that had to be dequantized, since none of our layers holds them."""
         self._parameters = model.state_dict()
         kept = list(model._get_dtype_plan(dtype))
         self._kept_in_float32 = build_glob_alternation(kept)[0] if kept else None
 
     def format_of(self, route: Route) -> Format | None:
-        """That in which the route's target will be held."""
+        """The format in which the route's target will be held, or None if it stays dense."""
         entry = self.checkpoint.entries[route.names[0]]
         if isinstance(entry, Layer) and route.target in self.projections:
             return entry.format
         return self.wanted.format if route.target in self.chosen else None
 
     def read(self, route: Route, device: torch.device) -> dict[str, Tensor]:
-        """The parameters. A packed one gets a stand-in of its shape, which takes no memory."""
-        place = TORCH.view(torch.empty(0, device=device)).spec.device
+        """Reads a route's parameters. A packed one gets a stand-in that takes no memory."""
+        device_name = TORCH.view(torch.empty(0, device=device)).spec.device
         found: dict[str, Tensor] = {}
-        for target, value in self._values(route, place).items():
+        for target, value in self._values(route, device_name).items():
             if isinstance(value, Tensor) and self._is_to_quantize(target, value):
                 value = [self._quantized(value.mT if self._is_transposed(target) else value)]
             if isinstance(value, Tensor):
-                found[target] = (
-                    value.to(self._dtype(target)) if target in self._parameters else value
-                )
+                is_known = target in self._parameters
+                found[target] = value.to(self._dtype(target)) if is_known else value
             else:
                 self.packed[target], shape = value, self._checked_shape(target, value)
-                found[target] = torch.zeros((), dtype=self._dtype(target), device=device).expand(
-                    shape
-                )
+                zero = torch.zeros((), dtype=self._dtype(target), device=device)
+                found[target] = zero.expand(shape)
         return found
 
-    def _values(self, route: Route, place: str) -> dict[str, Tensor | Pieces]:
+    def _values(self, route: Route, device: str) -> dict[str, Tensor | Pieces]:
         entries = [self.checkpoint.entries[name] for name in route.names]
         layers = [x.name for x in entries if isinstance(x, Layer)]
         is_projection, target = route.target in self.projections, route.target
         if route.is_by_layer and target.endswith("_bias"):
-            return {target: torch.cat([self._stacked(route, x, place) for x in route.pieces], -1)}
+            return {target: torch.cat([self._stacked(route, x, device) for x in route.pieces], -1)}
         is_packed = is_projection and (bool(layers) or target in self.chosen)
         if route.keeps_matrices and (
             is_packed or route.is_by_layer or (layers and self._is_transposed(target))
         ):
-            pieces = [self._piece(route, names, place) for names in route.pieces]
+            pieces = [self._piece(route, names, device) for names in route.pieces]
             if is_projection and any(isinstance(x, QuantizedTensor) for x in pieces):
                 return {target: pieces}
             self.dequantized += layers
             whole = torch.cat([self._dense(x) for x in pieces], -2)
             return {target: whole.mT.contiguous() if self._is_transposed(target) else whole}
         can_move = is_projection and route.keeps_rows and len(layers) == len(entries)
-        if can_move and (
-            moved := self._rows_moved(route, {x: self._entry(x, place) for x in layers})
-        ):
+        if can_move and (moved := self._rows_moved(route, layers, device)):
             return moved
         self.dequantized += layers
-        return dict(route.convert(self.model, lambda name: self._dense(self._entry(name, place))))
+        return dict(route.convert(self.model, lambda name: self._dense(self._entry(name, device))))
 
-    def _entry(self, name: str, place: str) -> Any:
+    def _entry(self, name: str, device: str) -> Any:
         found = self.checkpoint[name]
         if isinstance(found, np.ndarray):
-            return to_torch(found, place)
-        return in_library(found, TORCH, place)
+            return to_torch(found, device)
+        return in_library(found, TORCH, device)
 
-    def _piece(self, route: Route, names: list[str], place: str) -> Any:
-        """As [..., N, K], and quantized if it is to be."""
-        piece, entry = self._stacked(route, names, place), self.checkpoint.entries[names[0]]
+    def _piece(self, route: Route, names: list[str], device: str) -> Any:
+        """Reads one run of a parameter's rows as [..., N, K], and quantizes it if it was chosen."""
+        piece, entry = self._stacked(route, names, device), self.checkpoint.entries[names[0]]
         if isinstance(entry, Layer) and not entry.outputs_first:
-            # Such an entry lies as the plain one would, whose name has no ".weight".
+            # Such an entry is oriented as the dense one would be, whose name has no ".weight".
             piece = piece.mT if self._lies_transposed(route, piece.shape) else piece
         elif not isinstance(entry, Layer) and route.is_stored_transposed(self.model, piece.shape):
             piece = piece.mT
@@ -107,8 +104,8 @@ class Reader:
             return self._is_transposed(route.target)
         return (tuple(shape) == tuple(shapes)) == self._is_transposed(route.target)
 
-    def _stacked(self, route: Route, names: list[str], place: str) -> Any:
-        parts = [self._entry(name, place) for name in names]
+    def _stacked(self, route: Route, names: list[str], device: str) -> Any:
+        parts = [self._entry(name, device) for name in names]
         if len(parts) == 1 and parts[0].ndim == self._parameters[route.target].ndim:
             return parts[0]
         if len({tuple(x.shape) for x in parts}) > 1:
@@ -120,21 +117,24 @@ class Reader:
             ]
             return torch.stack([self._dense(x) for x in parts])
         first = parts[0]
-        data, scales = (
-            torch.stack([x.packed() for x in parts]),
-            torch.stack([x.scales() for x in parts]),
-        )
-        outer = torch.stack([x.tensor_scale for x in parts]) if first.format.tensor_scale else None
-        shape = (len(parts), *first.shape)
+        data = torch.stack([x.packed() for x in parts])
+        scales = torch.stack([x.scales() for x in parts])
+        shape, tensor_scale = (len(parts), *first.shape), None
+        if first.format.tensor_scale:
+            tensor_scale = torch.stack([x.tensor_scale for x in parts])
         return QuantizedTensor.from_packed(
-            data, scales, first.format, shape, outer, axis=first.axis
+            data, scales, first.format, shape, tensor_scale, axis=first.axis
         )
 
-    def _rows_moved(self, route: Route, parts: dict[str, Any]) -> dict[str, Tensor | Pieces]:
-        """Moves the rows of codes and scales alike. It gives nothing if they cannot go together."""
+    def _rows_moved(
+        self, route: Route, names: list[str], device: str
+    ) -> dict[str, Tensor | Pieces]:
+        """Moves the rows of codes and scales alike, or gives {} if they cannot stay packed."""
+        parts = {name: self._entry(name, device) for name in names}
         first, *others = parts.values()
-        old, outer = first.format, first.tensor_scale
-        if first.ndim != 2 or any(x.format != old or x.tensor_scale != outer for x in others):
+        old, tensor_scale = first.format, first.tensor_scale
+        differ = (x.format != old or x.tensor_scale != tensor_scale for x in others)
+        if first.ndim != 2 or any(differ):
             return {}
 
         def scales(name: str) -> Tensor:
@@ -144,7 +144,8 @@ class Reader:
         codes = route.convert(self.model, lambda name: parts[name].codes())
         grids = route.convert(self.model, scales)
         format = Format(old.element, old.scale, (1, old.block[1]), old.tensor_scale)
-        found = {x: QuantizedTensor.from_codes(codes[x], grids[x], format, outer) for x in codes}
+        assemble = partial(QuantizedTensor.from_codes, format=format, tensor_scale=tensor_scale)
+        found = {x: assemble(codes[x], grids[x]) for x in codes}
         is_held = all(x in self.projections and not self._is_transposed(x) for x in found)
         return {target: [tensor] for target, tensor in found.items()} if is_held else {}
 

@@ -1,4 +1,4 @@
-"""Which entries of a checkpoint make up each parameter. transformers knows their names."""
+"""Finds the checkpoint entries that make up each parameter, by transformers' own renamings."""
 
 from __future__ import annotations
 
@@ -16,19 +16,19 @@ from transformers.core_model_loading import WeightConverter, dot_natural_key, re
 from anygemm.torch.experts import PROJECTIONS, holds_experts
 from anygemm.torch.projections import is_transposed
 
-_OF_EXPERTS = re.compile(r"(.*?)(\.\d+)?\.(gate_up|gate|up|down)_proj\.(weight|bias)")
+_EXPERT_LAYER = re.compile(r"(.*?)(\.\d+)?\.(gate_up|gate|up|down)_proj\.(weight|bias)")
 
 
 @dataclass
 class Route:
-    """How one parameter is loaded, or several that are cut from one entry."""
+    """The way to load one parameter, or several that are cut from one entry."""
 
     target: str
     converter: WeightConverter | None = None
     sources: dict[str, list[str]] = field(default_factory=dict)
-    """By the converter's pattern, the entries: one, or one for each expert."""
+    """The entries that match each of the converter's patterns: one, or one for each expert."""
     is_by_layer: bool = False
-    """The entries are experts named as linear layers, which the model has no converter for."""
+    """Whether the entries are experts named as linear layers, for which there is no converter."""
 
     @property
     def names(self) -> list[str]:
@@ -36,7 +36,7 @@ class Route:
 
     @property
     def pieces(self) -> list[list[str]]:
-        """The entries of each run of rows, in order: gate, then up."""
+        """The entries of each run of the parameter's rows, in order: gate, then up."""
         order = self.converter.source_patterns if self.converter else sorted(self.sources)
         return [self.sources[pattern] for pattern in order if pattern in self.sources]
 
@@ -81,7 +81,7 @@ class Route:
 def find_routes(
     model: Any, names: Iterable[str], transforms: Sequence[Any], is_renamed: bool = True
 ) -> tuple[dict[str, Route], list[str]]:
-    """The routes by their targets, and the entries that have none.
+    """Gives the routes by their targets, and the entries that have no route.
 
     `is_renamed` is false for a checkpoint that has the modules' own names.
     """
@@ -97,11 +97,10 @@ def find_routes(
                 target, pattern = rename_source_key(spelling, *way, prefix, wanted)
                 if target not in wanted or (spelling != name and not _is_experts(model, target)):
                     continue
-                # A layer's weight is [N, K] whichever way the parameter lies.
+                # A linear layer's weight is [N, K], however the parameter is oriented.
                 converter = None if is_by_layer else by_pattern.get(pattern)
-                return Route(target, converter, is_by_layer=is_by_layer), (
-                    converter and pattern
-                ) or piece
+                source = (converter and pattern) or piece
+                return Route(target, converter, is_by_layer=is_by_layer), source
         return None
 
     routes, unused = dict[str, Route](), []
@@ -115,7 +114,7 @@ def find_routes(
 
 
 def architecture(config: Any) -> Any:
-    """The class that saved a model."""
+    """Gives the class that saved a model."""
     name = next(iter(config.architectures or ()), "AutoModelForCausalLM")
     if not hasattr(transformers, name):
         raise ValueError(f"transformers has no {name}, and a model's own code is never run")
@@ -123,21 +122,21 @@ def architecture(config: Any) -> Any:
 
 
 def skeleton(config: Any) -> Any:
-    """That class, with no memory for its weights."""
+    """Builds the config's model on the meta device, with no memory for its weights."""
     kind = architecture(config)
     with torch.device("meta"):
         return (getattr(kind, "_from_config", None) or kind.from_config)(deepcopy(config))
 
 
 def _spellings(name: str) -> Iterable[tuple[str, str, bool]]:
-    """The name; then what transformers would call it, if it is of experts that are named as layers.
+    """Yields a name, then what transformers would call it if it names experts as linear layers.
 
-    Each comes with its piece, and whether it is such a layer.
+    Each spelling comes with its piece ("gate", "up", ...), and whether it is such a layer.
     """
     yield name, "", False
     if ".gating." in name:
         yield name.replace(".gating.", "."), "", False
-    if match := _OF_EXPERTS.fullmatch(name):
+    if match := _EXPERT_LAYER.fullmatch(name):
         module, _, piece, part = match.groups()
         for kind in PROJECTIONS:
             if piece in kind.removesuffix("_proj").split("_") or f"{piece}_proj" == kind:

@@ -1,4 +1,4 @@
-"""What a model's configs say of its packed layers."""
+"""Records a model's packed layers in its configs, and removes that record again."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def packed_layers(model: Any) -> dict[str, Linear]:
 
 
 def configs(config: Any) -> Iterator[Any]:
-    """A config and those of its towers, any of which a user may load alone."""
+    """Yields a config and those of its towers, any of which a user may load alone."""
     yield config
     for name in config.sub_configs:
         if hasattr(part := getattr(config, name, None), "sub_configs"):
@@ -51,5 +51,5 @@ def _shared(formats: list[Format | None]) -> Format | None:
 
 
 def _inner(model: Any, name: str) -> str:
-    """The name is the same whichever head the model is loaded with."""
+    """Strips the base model's prefix, so that a name is the same under any head."""
     return name.removeprefix(f"{model.base_model_prefix}.")

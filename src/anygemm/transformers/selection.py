@@ -21,7 +21,7 @@ from anygemm.transformers.routes import Route, find_routes, skeleton
 
 
 def by_architecture(checkpoint: Checkpoint, skip: Sequence[str]) -> Selection | None:
-    """None if the model has code of its own, whose modules are named as its tensors are."""
+    """Chooses layers by the model's modules, or gives None if transformers cannot build it."""
     folder = checkpoint.path if checkpoint.path.is_dir() else checkpoint.path.parent
     try:
         model = skeleton(AutoConfig.from_pretrained(folder, trust_remote_code=False))
@@ -31,7 +31,7 @@ def by_architecture(checkpoint: Checkpoint, skip: Sequence[str]) -> Selection | 
     routes, unused = find_routes(model, checkpoint, transforms)
     tensors, wanted = {x.name: x for x in dense_entries(checkpoint)}, chosen(model, ())
     modules = dict(model.named_modules(remove_duplicate=False))
-    # A pattern may speak of a tensor's name in the file, or of its module's.
+    # A pattern may match a tensor's name in the file, or the name of its module.
     left = skipped([*map(module_of, [*tensors, *wanted]), *modules], skip)
     found = Selection(unused=accounting.unexpected(model, checkpoint, unused, transforms))
     quantized: set[str] = set()
@@ -51,9 +51,8 @@ def by_architecture(checkpoint: Checkpoint, skip: Sequence[str]) -> Selection | 
         if any(x not in wanted or module_of(x) in left for x in targets):
             continue
         # The experts of one projection are held together, so skipping one skips them all.
-        for name in (
-            x for piece in pieces if left.isdisjoint(map(module_of, piece)) for x in piece
-        ):
+        unskipped = (piece for piece in pieces if left.isdisjoint(map(module_of, piece)))
+        for name in (x for piece in unskipped for x in piece):
             found.modules[name] = module_of(name if is_stacked else route.target)
             quantized.update(targets)
             if route.is_stored_transposed(model, tensors[name].shape):
@@ -74,11 +73,11 @@ def _is_like_linear(module: nn.Module) -> bool:
 
 
 def _is_read_as_we_write(model: Any, route: Route, name: str, transforms: list[Any]) -> bool:
-    """transformers must take a weight's scales wherever it takes the weight."""
+    """Whether transformers takes a weight's scales to the same module as the weight."""
     renamings = [x for x in transforms if isinstance(x, WeightRenaming)]
     weight, scale = (rename_source_key(x, renamings, [])[0] for x in (name, f"{name}_scale"))
     is_experts = holds_experts(model.get_submodule(route.target.rpartition(".")[0]))
     if is_experts:
         return scale == f"{weight}_scale" and route.converter is not None
-    # Where a renaming misses, it falls back on the stored name, but only for names that it knows.
+    # If a renaming misses, transformers tries the stored name, but only for names it knows.
     return scale == f"{weight}_scale" and route.converter is None and route.target.endswith(weight)
