@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from anygemm import tensor
 from anygemm.arrays import NUMPY, Spec, View, as_numpy, records_gradients, view
 from anygemm.backends import conversions
-from anygemm.backends.cpu.pool import MAX_THREADS
+from anygemm.backends.cpu.threads.pool import MAX_THREADS
 from anygemm.caching import cached_property
 from anygemm.dispatch import context_for, cpu_backend, device_name, to_numpy
 from anygemm.formats.dtypes import as_dtype

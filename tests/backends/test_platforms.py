@@ -11,7 +11,8 @@ import pytest
 from test_cli import run
 
 from anygemm import arrays, conformance
-from anygemm.backends.cpu import chip, system
+from anygemm.backends.cpu import chip
+from anygemm.backends.cpu.threads import system
 from anygemm.backends.gpu.vendor import Runtime
 from anygemm.backends.nvidia import driver
 from anygemm.lang import Kernel, i64, llvm, pointer_argument

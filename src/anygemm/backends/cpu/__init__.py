@@ -1,1 +1,1 @@
-"""CPUs: one set of schedules at the host's vector width, on a native thread pool."""
+"""CPUs: one set of kernels at the host's vector width, on a native thread pool."""

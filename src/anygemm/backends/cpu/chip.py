@@ -1,4 +1,4 @@
-"""What the schedules need to know of a CPU."""
+"""The facts about a CPU that its kernels depend on."""
 
 from __future__ import annotations
 

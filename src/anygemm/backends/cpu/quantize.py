@@ -6,7 +6,7 @@ from functools import reduce
 from operator import or_
 
 from anygemm.backends.cpu.chip import Cpu
-from anygemm.backends.cpu.instructions import prefetch
+from anygemm.backends.cpu.isa import prefetch
 from anygemm.common.convert import ConversionKind, digits, header_words, raise_header, shape
 from anygemm.common.dense import DenseMatrix
 from anygemm.common.quantize import encode_scaled, scale_for, widened

@@ -10,6 +10,7 @@ So for its tensors, that team takes the workers' place.
 from __future__ import annotations
 
 import ctypes
+import os
 import struct
 import threading
 from collections.abc import Callable
@@ -18,24 +19,21 @@ from functools import cache
 
 import numpy as np
 
-from anygemm.backends.cpu import openmp, system
 from anygemm.backends.cpu.chip import Cpu
-from anygemm.backends.cpu.instructions import call, default_float_mode, pause
-from anygemm.lang import llvm
+from anygemm.backends.cpu.isa import call, default_float_mode, pause
+from anygemm.backends.cpu.threads import openmp, system
+from anygemm.lang import Kernel, Pointer, Value, argument, constant, llvm, minimum, pointer_argument
 from anygemm.lang.control import Variable, loop, otherwise, repeat_while, when
-from anygemm.lang.memory import Pointer, argument, pointer_argument
-from anygemm.lang.trace import Kernel
 from anygemm.lang.types import global_address, i32, i64
-from anygemm.lang.values import Value, constant, minimum
 
 SCRATCH_BYTES = 16 << 20
-"""For each thread. Only the pages that kernels touch take memory."""
+"""Each thread has this much scratch. Only the pages that kernels touch take memory."""
 MAX_THREADS = 1024
 SPINS = 4000
-"""About 0.1 ms."""
+"""An idle thread spins this often, which takes about 0.1 ms."""
 
 _LINE = 16
-"""Words that keep two counters out of each other's cache lines."""
+"""This many words keep two counters out of each other's cache lines."""
 
 
 class _Word(IntEnum):
@@ -53,7 +51,14 @@ class _Worker(IntEnum):
 
 
 HEADER = struct.Struct("<qqqqqq16x")
-"""Before a kernel's arguments: those of `_caller`."""
+"""The arguments of `_caller`, which come before the kernel's own."""
+
+
+def default_threads() -> int:
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(
+        int(asked) if asked.isdecimal() and int(asked) else system.usable_cpus(), MAX_THREADS
+    )
 
 
 def _caller(cpu: Cpu) -> Kernel:
@@ -104,7 +109,7 @@ def _worker(cpu: Cpu) -> Kernel:
 
 
 def _member(cpu: Cpu) -> Kernel:
-    """What each thread of an OpenMP team runs."""
+    """Each thread of an OpenMP team runs this."""
     with Kernel("join", cpu.target) as kernel:
         pool = Pointer(argument("pool", global_address, record_bytes=8), i64)
         seat = (pool + _Word.SEATS).atomic("add", -1) - 1
@@ -134,9 +139,8 @@ def _sleep(pool: Pointer, me: Pointer) -> None:
     with when(_has_work(pool)):
         must_wait.value = (me + _Worker.ASLEEP).atomic("exchange", 0) == 0
     with when(must_wait.value):
-        call(
-            _address(pool, _Word.ACQUIRE), _address(me, _Worker.LOCK), constant(1, i32), result=i32
-        )
+        acquire, lock = _address(pool, _Word.ACQUIRE), _address(me, _Worker.LOCK)
+        call(acquire, lock, constant(1, i32), result=i32)
 
 
 def _wake(pool: Pointer, count: Value) -> None:
@@ -240,8 +244,8 @@ def _lasting_scratch() -> int:
 
 
 @cache
-def _lasting(schedule: Callable[[Cpu], Kernel], cpu: Cpu) -> int:
-    """The address of code that is never freed."""
-    function = llvm.Function(schedule(cpu))
+def _lasting(trace: Callable[[Cpu], Kernel], cpu: Cpu) -> int:
+    """Gives the address of code that is never freed."""
+    function = llvm.Function(trace(cpu))
     _forever(function)
     return function.address

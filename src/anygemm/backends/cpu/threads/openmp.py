@@ -6,7 +6,7 @@ import ctypes
 from collections.abc import Callable
 from functools import cache
 
-from anygemm.backends.cpu import system
+from anygemm.backends.cpu.threads import system
 
 _after_fork = [True] * system.is_child_of_fork()
 """A child would wait forever for its parent's team."""
@@ -14,7 +14,7 @@ system.after_fork(lambda: _after_fork.append(True))
 
 
 def starter(library: int, threads: int) -> int:
-    """The address of `GOMP_parallel`, or 0 if that team cannot stand in for so many threads."""
+    """Gives the address of `GOMP_parallel`, or 0 if its team cannot replace so many threads."""
     address, team_size = _runtime(library)
     # PyTorch counts cores where we count hardware threads.
     return address if not _after_fork and 2 * team_size() >= max(threads, 4) else 0

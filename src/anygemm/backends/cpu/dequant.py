@@ -1,4 +1,4 @@
-"""The CPU's layout for quantized weights, and their decoding.
+"""The CPU's layout for quantized weights, and their dequantization.
 
 A vector load gives each lane a word of its own row. The word's low half belongs to the even
 columns and its high half to the odd ones, so one 16-bit operation treats a pair of columns.
@@ -9,8 +9,9 @@ converts to its value over a fixed power of two, which the scale then takes on.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import product
 
-from anygemm.backends.cpu.instructions import look_up_bytes, look_up_floats
+from anygemm.backends.cpu.isa import look_up_bytes, look_up_floats
 from anygemm.common.loaders import PackedLoader
 from anygemm.common.numbers import decode, decode_finite, decode_scale, decode_scale_in_range
 from anygemm.common.scaling import bias_correction
@@ -27,75 +28,68 @@ class PairLayout(Layout):
         return 32 * word + 16 * (slot % 2) + place
 
     def start(self, pair: int) -> int:
-        """In a stream of halves. Low nibbles come first, since they are looked up together."""
+        """Gives a pair's first bit among the halves. Low nibbles, looked up together, go first."""
         bits = self.format.element.bits
         return pair // 4 * 16 + (0, 8, 4, 12)[pair % 4] if bits == 4 else pair * bits
 
 
 class StoredTile:
-    """`lanes` rows of a stored tile."""
+    """Dequantizes `lanes` rows of one tile of a packed operand, in registers."""
 
-    def __init__(self, factor: PackedLoader, row: Index, column: Index, lanes: int) -> None:
-        self._matrix, self._row, self._column, self._lanes = factor.matrix, row, column, lanes
-        self._element, self._careful = factor.matrix.format.element, factor.dequant is None
-        self._words = factor.matrix.word_pointers(row, column, 0)
-        features = frozenset() if self._careful else current().target.features
-        self._decode, self._error, self._order = self._by_arithmetic, 0, list(range(lanes))
+    def __init__(self, loader: PackedLoader, row: Index, column: Index, lanes: int) -> None:
+        self._matrix, self._row, self._column, self._lanes = loader.matrix, row, column, lanes
+        self._element, self._is_fallback = loader.matrix.format.element, loader.dequant is None
+        self._words = loader.matrix.word_pointers(row, column, 0)
+        features = frozenset() if self._is_fallback else current().target.features
+        self._decode, self._correction, self._order = self._by_arithmetic, 0, list(range(lanes))
         if self._element.bits == 4 and "avx512f" in features:
             self._decode = self._by_float_table
         elif self._element.bits == 4 and features & {"avx2", "neon"}:
             # Bytes interleave within 128 bits, which leaves two of those four rows in each vector.
-            self._decode, self._order = (
-                self._by_byte_tables,
-                sorted(self._order, key=lambda r: r & 2),
-            )
-        elif "f16" in features and (error := bias_correction(self._element, f16)) is not None:
-            self._decode, self._error = self._as_float16, error
+            self._order.sort(key=lambda row: row & 2)
+            self._decode = self._by_byte_tables
+        elif "f16" in features and (bias := bias_correction(self._element, f16)) is not None:
+            self._decode, self._correction = self._as_float16, bias
+        self._unit = self._element.min_positive / 2.0**self._correction
         self._scales: dict[int, Value] = {}
 
     def pairs(self, pair: int) -> list[Value]:
-        """Two columns' elements, short of their scales, as two vectors: see `by_rows`."""
+        """Gives two columns' unscaled elements, as two vectors in which a row has two lanes."""
         assert isinstance(self._matrix.layout, PairLayout)
         return self._decode(*divmod(self._matrix.layout.start(pair), 16))
 
     def scales(self, slot: int) -> Value:
-        """Of a column, with a row in each lane."""
+        """Gives a column's scales, with a row in each lane."""
         first = next(group[0] for group in self._matrix.layout.scale_groups if slot in group)
         if first not in self._scales:
             codes, type = self._scale_codes(self._column + first), self._matrix.format.scale
-            if self._careful:
+            if self._is_fallback:
                 values = decode_scale(codes, type).to(f64)
             else:
-                values = decode_scale_in_range(codes, type) * 2.0**self._error
+                values = decode_scale_in_range(codes, type) * 2.0**self._correction
             self._scales[first] = values.repeat(self._lanes)
         return self._scales[first]
 
     def scaled_pairs(self, pair: int) -> list[Value]:
         even, odd = self.scales(2 * pair), self.scales(2 * pair + 1)
         order = [row + side * self._lanes for row in self._order for side in range(2)]
-        return [
-            x * scales
-            for x, scales in zip(
-                self.pairs(pair), shuffle(even, odd, order).split(self._lanes), strict=True
-            )
-        ]
+        elements, scales = self.pairs(pair), shuffle(even, odd, order).split(self._lanes)
+        return [x * scale for x, scale in zip(elements, scales, strict=True)]
 
-    def whole_numbers(self, pair: int) -> list[Value]:
-        """Two columns' elements in units of the least, with a row in each lane."""
-        unit = self._element.min_positive / 2.0**self._error
-        return [(x * (1 / unit)).to(i32) for x in self.by_rows(*self.pairs(pair))]
+    def integers(self, pair: int) -> list[Value]:
+        """Gives two columns' elements in units of the least one, with a row in each lane."""
+        return [(x * (1 / self._unit)).to(i32) for x in self.by_rows(*self.pairs(pair))]
 
-    def scale_of_unit(self, slot: int) -> Value:
-        return self.scales(slot) * (self._element.min_positive / 2.0**self._error)
+    def integer_scales(self, slot: int) -> Value:
+        return self.scales(slot) * self._unit
 
     def columns(self, pair: int) -> list[Value]:
-        """Two columns' values, with a row in each lane."""
-        return [
-            x * self.scales(2 * pair + i) for i, x in enumerate(self.by_rows(*self.pairs(pair)))
-        ]
+        """Gives two columns' values, with a row in each lane."""
+        elements = self.by_rows(*self.pairs(pair))
+        return [x * self.scales(2 * pair + i) for i, x in enumerate(elements)]
 
     def by_rows(self, first: Value, second: Value) -> list[Value]:
-        """From two vectors in which each row has two lanes, to the even and the odd column's."""
+        """Sorts two vectors in the order of `pairs` into the even and the odd column."""
         lanes = [2 * self._order.index(row) for row in range(self._lanes)]
         return [shuffle(first, second, [lane + side for lane in lanes]) for side in range(2)]
 
@@ -108,12 +102,8 @@ class StoredTile:
         table = self._element.values[:16].astype("<f4").tobytes()
         codes = (self._halves(word) >> place % 8).view(u8) & 15
         low, high = (look_up_bytes(table[byte::4], codes) for byte in (2, 3))
-        picks = [
-            4 * row + byte + side
-            for row in self._order
-            for byte in range(4)
-            for side in (0, len(low))
-        ]
+        places = product(self._order, range(4), (0, len(low)))
+        picks = [4 * row + byte + side for row, byte, side in places]
         both = shuffle(low, high, picks).view(u32).split(self._lanes)
         return [(x & 0xFFFF0000 if place // 8 else x << 16).view(f32) for x in both]
 
@@ -127,13 +117,12 @@ class StoredTile:
     def _by_arithmetic(self, word: int, place: int) -> list[Value]:
         element = self._element
         codes = (self._at_top(word, place) >> (16 - element.bits)).to(u32).split(self._lanes)
-        return [
-            decode(x, element).to(f64) if self._careful else decode_finite(x, element)
-            for x in codes
-        ]
+        if self._is_fallback:
+            return [decode(x, element).to(f64) for x in codes]
+        return [decode_finite(x, element) for x in codes]
 
     def _at_top(self, word: int, place: int) -> Value:
-        """Codes in the top bits of their halves. One may go on in the next word."""
+        """Moves codes to the top bits of their halves. One may go on in the next word."""
         spare = 16 - place - self._element.bits
         if spare < 0:
             return self._halves(word) >> -spare | self._halves(word + 1) << (16 + spare)
@@ -147,12 +136,8 @@ class StoredTile:
         if format.block_rows == 1:
             if matrix.layout.tile_k % format.block_length:
                 column = minimum(column, matrix.shape[1] - 1)
-            return (
-                matrix.scale_pointer(self._row, column // format.block_length)
-                .load(self._lanes)
-                .to(u32)
-            )
+            first = matrix.scale_pointer(self._row, column // format.block_length)
+            return first.load(self._lanes).to(u32)
         distinct = 1 if format.block_rows % PANEL == 0 else self._lanes
-        return vector([matrix.scale_of(self._row + i, column).load() for i in range(distinct)]).to(
-            u32
-        )
+        codes = [matrix.scale_of(self._row + i, column).load() for i in range(distinct)]
+        return vector(codes).to(u32)

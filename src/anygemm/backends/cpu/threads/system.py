@@ -16,7 +16,7 @@ _FORKED_WITHOUT_EXEC = 0x40
 
 
 def usable_cpus(root: Path = Path("/")) -> int:
-    """Those that the process may run on, or fewer if a container's quota is lower."""
+    """Counts the CPUs that the process may run on, or fewer if a container's quota is lower."""
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
     return min([len(allowed) if allowed else os.cpu_count() or 1, *_quotas(root)])
 
@@ -42,7 +42,7 @@ def yield_function() -> Any:
 
 
 def _quotas(root: Path) -> Iterator[int]:
-    """In CPUs, of this process's cgroup and those above it, in versions 2 and 1."""
+    """Yields the CPU quotas of this process's cgroup (version 1 or 2) and those above it."""
     for line in _words(root / "proc/self/cgroup"):
         controllers, _, group = line.partition(":")[2].partition(":")
         if controllers and "cpu" not in controllers.split(","):
