@@ -13,18 +13,10 @@ from functools import partial
 from itertools import count, groupby, product, takewhile
 from typing import Any, Generic, TypeVar
 
+from anygemm.backends.cpu import tasks
 from anygemm.backends.cpu.chip import Cpu
 from anygemm.backends.cpu.pack import Pair
-from anygemm.backends.cpu.task import (
-    NC,
-    PACKING_COST,
-    Config,
-    Microtile,
-    Task,
-    fast_dequants,
-    launch_tasks,
-    useful_threads,
-)
+from anygemm.backends.cpu.tasks import NC, PACKING_COST, Config, Microtile, Task, fast_dequants
 from anygemm.common.loaders import Loader
 from anygemm.common.scheduler import FALLBACK, Dequants, Gemm, count_tiles
 from anygemm.lang import COLUMNS, Kernel, argument, ceil_div, i32, loop, when
@@ -73,7 +65,7 @@ class Microkernel(Config, ABC, Generic[Panels]):
 
 
 def row_major(problem: Problem) -> Problem:
-    """Swaps the operands if that makes D's rows, along which a microtile's vectors lie, dense."""
+    """Swaps the operands if D is column-major, since a microtile's vectors lie along rows."""
     stays = problem.d.kind.axis == COLUMNS or (problem.split_length and problem.is_complex)
     return problem if stays else problem.transposed()
 
@@ -81,14 +73,15 @@ def row_major(problem: Problem) -> Problem:
 def blocked_plan(
     name: str, cpu: Cpu, problem: Problem, micro: Microkernel[Any], max_threads: int
 ) -> Plan:
-    threads, dequants = useful_threads(problem, max_threads), fast_dequants(problem) or FALLBACK
+    threads = tasks.useful_threads(problem, max_threads)
     shape = _task_shape(problem, micro.mr, threads)
+    dequants = fast_dequants(problem) or FALLBACK
     key = KernelKey(blocked_gemm, (name, cpu, problem.kind, dequants, micro))
     summary = (
         f"{cpu.name}, {type(micro).__name__.lower()} microkernel of {micro.mr} x {micro.nr} in "
         f"{micro.vector.element}, tasks of {shape[0]} x {shape[1]}, {threads} threads"
     )
-    return Plan(name, summary, (launch_tasks(key, problem, shape, threads),))
+    return Plan(name, summary, (tasks.launch(key, problem, shape, threads),))
 
 
 def _task_shape(problem: Problem, mr: int, threads: int) -> tuple[int, int]:

@@ -9,19 +9,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from operator import add
 
+from anygemm.backends.cpu import tasks
 from anygemm.backends.cpu.chip import Cpu
 from anygemm.backends.cpu.dequant import StoredTile
 from anygemm.backends.cpu.isa import CACHE_LINE, prefetch
 from anygemm.backends.cpu.pack import Buffer, pack
-from anygemm.backends.cpu.task import (
-    NC,
-    Config,
-    Microtile,
-    Task,
-    fast_dequants,
-    launch_tasks,
-    useful_threads,
-)
+from anygemm.backends.cpu.tasks import NC, Config, Microtile, Task, fast_dequants
 from anygemm.common.loaders import PackedLoader
 from anygemm.common.scaling import Accumulator
 from anygemm.common.scheduler import Dequants, Gemm
@@ -53,14 +46,14 @@ def is_preferred(cpu: Cpu, problem: Problem) -> bool:
 
 def plan(cpu: Cpu, problem: Problem, max_threads: int) -> Plan:
     problem, lanes = _weights_as_b(problem), cpu.lanes(f32)
-    rows, threads = min(problem.rows_together, BLOCK_M), useful_threads(problem, max_threads)
+    rows, threads = min(problem.rows_together, BLOCK_M), tasks.useful_threads(problem, max_threads)
     mr, vectors = min(MICROTILES[cpu.registers], key=lambda s: ceil_div(rows, s[0]) * (s[0] + 3))
     # Several tasks a thread even out their speeds; each packs A anew.
     block_n = min(round_up(ceil_div(problem.n, 1 if threads == 1 else 4 * threads), 64), NC)
     config = Config(f32.x(lanes), mr, vectors * lanes, KC)
     key = KernelKey(few_rows, (cpu, problem.kind, fast_dequants(problem), config))
     summary = f"{cpu.name}, weights dequantized in registers, {mr} rows at once, {threads} threads"
-    return Plan("few_rows", summary, (launch_tasks(key, problem, (BLOCK_M, block_n), threads),))
+    return Plan("few_rows", summary, (tasks.launch(key, problem, (BLOCK_M, block_n), threads),))
 
 
 def _weights_as_b(problem: Problem) -> Problem:

@@ -10,7 +10,7 @@ from anygemm.backends.cpu.chip import Cpu
 from anygemm.backends.cpu.isa import CACHE_LINE, prefetch
 from anygemm.backends.cpu.loop import MC, Microkernel, Update, blocked_plan, row_major
 from anygemm.backends.cpu.pack import Buffer, Pair, pack
-from anygemm.backends.cpu.task import NC, fast_dequants
+from anygemm.backends.cpu.tasks import NC, fast_dequants
 from anygemm.lang import COLUMNS, ROWS, Variable, f32, f64, fma, loop, minimum, shared, when
 from anygemm.problem.gemm import Problem
 from anygemm.runtime.plan import Plan

@@ -17,7 +17,7 @@ from anygemm.backends.cpu.dequant import StoredTile
 from anygemm.backends.cpu.isa import CACHE_LINE, ByteDots
 from anygemm.backends.cpu.loop import MC, Microkernel, Update, blocked_plan, row_major
 from anygemm.backends.cpu.pack import Pair
-from anygemm.backends.cpu.task import NC, fast_dequants
+from anygemm.backends.cpu.tasks import NC, fast_dequants
 from anygemm.common.loaders import Loader, PackedLoader
 from anygemm.common.scaling import Accumulator
 from anygemm.formats import Format
@@ -40,7 +40,8 @@ def plan(cpu: Cpu, problem: Problem, max_threads: int) -> Plan:
     problem, lanes, mr = row_major(problem), cpu.lanes(f32), 6 if cpu.registers == 32 else 4
     a, b = _formats(problem)
     interval = math.gcd(Layout.tile_k, a.block_length, b.block_length)
-    micro = Int8(f32.x(lanes), mr, 2 * lanes, 512, mr, 1, interval, *map(_max_integer, (a, b)))
+    scaling = {"interval": interval, "a_max": _max_integer(a), "b_max": _max_integer(b)}
+    micro = Int8(f32.x(lanes), mr, 2 * lanes, kc=512, m_multiple=mr, k_multiple=1, **scaling)
     return blocked_plan("byte_dots", cpu, problem, micro, max_threads)
 
 

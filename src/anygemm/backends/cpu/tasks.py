@@ -51,7 +51,7 @@ def useful_threads(problem: Problem, max_threads: int) -> int:
     return max(min(max_threads, work // MIN_WORK_PER_THREAD), 1)
 
 
-def launch_tasks(key: KernelKey, problem: Problem, shape: tuple[int, int], threads: int) -> Launch:
+def launch(key: KernelKey, problem: Problem, shape: tuple[int, int], threads: int) -> Launch:
     arguments = problem.arguments() | tile_arguments(problem, *shape)
     arguments |= {"task_rows": shape[0], "task_columns": shape[1], "threads": threads}
     return Launch(key, arguments["tiles"], arguments)
