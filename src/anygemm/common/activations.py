@@ -1,4 +1,4 @@
-"""An epilogue's expression, evaluated on kernel values."""
+"""Evaluates an epilogue's expression on kernel values."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _MAX_MULTIPLIED_POWER = 64
 
 
 def evaluate(expression: Expression, x: Value) -> Value:
-    """Truth is 1 or 0 in x's type, as in NumPy's arithmetic."""
+    """Applies the expression to x. Truth is 1 or 0 in x's type, as in NumPy's arithmetic."""
 
     @cache
     def value(node: Expression) -> Value:

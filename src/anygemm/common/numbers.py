@@ -1,4 +1,4 @@
-"""Codes to values and back, derived from a type's bit fields."""
+"""Decodes and encodes numbers, by rules derived from a type's bit fields."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ PART_TYPES: dict[DType, Type] = {
     dtypes.uint8: u8,
     **dict.fromkeys(dtypes.FP8, u8),
 }
-"""Of a dense element, or of each half of a complex one."""
+"""The kernel type of a dense element, or of each half of a complex one."""
 
 
 def decode_finite(codes: Value, number: NumberType) -> Value:
-    """u32 codes to float32. Bits above the code are ignored, and so are NaN and infinity."""
+    """Decodes u32 codes to float32, ignoring NaN, infinity and the bits above the code."""
     if isinstance(number, FixedPointType):
         return codes.to(i8).to(f32) * number.min_positive
     fields = (codes & number.magnitude_mask) << (23 - number.mantissa_bits)
@@ -45,7 +45,7 @@ def decode_finite(codes: Value, number: NumberType) -> Value:
 
 
 def decode(codes: Value, number: NumberType) -> Value:
-    """u32 codes to float32."""
+    """Decodes u32 codes to float32, NaN and infinity included."""
     values = decode_finite(codes, number)
     if number == e8m0:
         values = maximum(values, number.min_positive)
@@ -59,14 +59,14 @@ def decode(codes: Value, number: NumberType) -> Value:
 
 
 def is_not_finite(codes: Value, number: NumberType) -> Value:
-    """For a type that has a NaN."""
+    """Tells which codes are NaN or infinity. The type must have a NaN."""
     if number.nan_code == number.sign_mask:
         return codes & 0xFF == number.sign_mask
     return codes & number.magnitude_mask > number.max_code
 
 
 def decode_scale(codes: Value, scale: ScaleType) -> Value:
-    """A scale that is not finite is NaN."""
+    """Decodes scales to float32. One that is not finite becomes NaN."""
     if isinstance(scale, NumberType):
         return decode(codes, scale)
     values = codes.view(f32)
@@ -78,7 +78,7 @@ def decode_scale_in_range(codes: Value, scale: ScaleType) -> Value:
 
 
 def encode_finite(x: Value, number: NumberType) -> Value:
-    """Float32 or float64 to u32 codes: nearest-even, saturating. The caller deals with NaN."""
+    """Rounds floats to u32 codes: nearest-even, saturating. The caller deals with NaN."""
     if isinstance(number, FixedPointType):
         shifter = constant(1.5 * 2.0 ** (x.type.mantissa_bits - number.mantissa_bits), x.type)
         return (clamp(x, -number.max, number.max) + shifter).view(x.type.unsigned).to(u32) & 0xFF
@@ -86,14 +86,14 @@ def encode_finite(x: Value, number: NumberType) -> Value:
 
 
 def widen(raw: Value, dtype: DType, type: Type) -> Value:
-    """Dense elements' bits to their values in another type."""
+    """Gives the values, in another type, of dense elements' bits."""
     if dtype in dtypes.FP8:
         return convert(decode(raw.to(u32), dtypes.FP8[dtype]), type)
     return convert(raw.view(PART_TYPES[dtype]), type)
 
 
 def narrow(x: Value, dtype: DType) -> Value:
-    """Values to dense elements' bits, rounded once. FP8 saturates."""
+    """Rounds values once, to dense elements' bits. FP8 saturates."""
     if dtype in dtypes.FP8:
         number = dtypes.FP8[dtype]
         return where(x != x, number.nan_code or 0, encode_finite(x, number)).to(u8)
@@ -101,7 +101,7 @@ def narrow(x: Value, dtype: DType) -> Value:
 
 
 def convert(x: Value, type: Type) -> Value:
-    """As `x.to(type)`, but 16-bit floats work where the chip has no instruction for them."""
+    """Converts as `x.to(type)` does, even where the chip has no 16-bit float instructions."""
     if x.type.element == type:
         return x
     if x.type.element in (f16, bf16):
@@ -112,7 +112,7 @@ def convert(x: Value, type: Type) -> Value:
 
 
 def convert_exact(x: Value, type: Type) -> Value:
-    """For float32 values that the type can hold."""
+    """Converts float32 values that the type holds exactly, so that nothing is rounded."""
     if type == bf16 and "bf16" not in current().target.features:
         return (x.view(u32) >> 16).to(u16).view(bf16)
     return convert(x, type)
@@ -145,16 +145,15 @@ def _to_odd_f32(x: Value) -> Value:
 
 
 def _round_magnitude(x: Value, limit: float, number: NumberType) -> Value:
-    """The code for |x|, or for `limit` if that is less or x is NaN."""
+    """Gives the code for |x|, or for `limit` if that is less or x is NaN."""
     type, dropped = x.type, x.type.mantissa_bits - number.mantissa_bits
     size = minimum(abs(x).view(type.signed), constant(limit, type).view(type.signed))
     least = (number.emin + type.bias) << type.mantissa_bits
     exponent = maximum(size >> type.mantissa_bits << type.mantissa_bits, least)
     # Adding a power of two whose last place is the code's rounds the sum, and counts the steps.
     steps = size.view(type) + (exponent + (dropped << type.mantissa_bits)).view(type)
-    return (
-        steps.view(type.unsigned).to(u32) + ((exponent - least) >> dropped).to(u32)
-    ) & number.magnitude_mask
+    codes = steps.view(type.unsigned).to(u32) + ((exponent - least) >> dropped).to(u32)
+    return codes & number.magnitude_mask
 
 
 def _signed(magnitudes: Value, x: Value, number: NumberType) -> Value:

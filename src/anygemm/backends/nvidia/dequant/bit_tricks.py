@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-from functools import reduce
+from functools import cache, reduce
 from operator import or_
 
 from anygemm.backends.nvidia.ptx.sm80 import lop3_select, prmt
+from anygemm.common.bits import Move, Shifts, packing_moves, plan_moves
 from anygemm.formats import NumberType
 from anygemm.lang import Type, Value, f16
 from anygemm.problem.layout import Layout
 
-Moves = dict[int, int]
-"""For each bit of a result, the bit of a word that it comes from."""
-
 
 def is_e2m1(element: NumberType) -> bool:
-    """With any bias."""
+    """Tells whether the element has E2M1's fields, whatever its bias."""
     return (element.bits, element.exponent_bits, element.mantissa_bits) == (4, 2, 1)
 
 
 def placed(words: list[Value], layout: Layout, pair: int, type: Type) -> Value:
-    """Two codes of a fragment, with their fields where `type` has its own."""
+    """Gives two codes of a fragment, with their fields where `type` has its own."""
     element = layout.format.element
     if is_e2m1(element) and pair % 4 == 2:
         return _spread(words[pair // 4], type)
@@ -29,16 +27,17 @@ def placed(words: list[Value], layout: Layout, pair: int, type: Type) -> Value:
         #     3s  .  .  0s  3e  3e  3m  0e  0e  0m  .  .  .  .  .  .
         both = lop3_select(0x0FC00FC0, words[pair // 4] << 3, words[pair // 4])
         return (both << 3 * (pair % 4 == 0) & 0x8E008E00).view(f16)
-    moves: dict[int, Moves] = {}
-    for side in range(2):
-        for bit, place in enumerate(field_places(element, type)):
-            index, old = divmod(layout.bit(2 * pair + side, bit), 32)
-            moves.setdefault(index, {})[16 * side + place] = old
-    return reduce(or_, (gather_bits(words[i], some) for i, some in moves.items())).view(type)
+    moves = ((new, old) for old, new in _pair_moves(layout, type))
+    return _gather(words, plan_moves(moves, len(layout.columns) // 2)[pair]).view(type)
+
+
+def packed_words(pairs: list[Value], layout: Layout, type: Type) -> list[Value]:
+    """Packs all the pairs of a fragment: the inverse of `placed`."""
+    return [_gather(pairs, word) for word in plan_moves(_pair_moves(layout, type), layout.words)]
 
 
 def _spread(word: Value, type: Type) -> Value:
-    """Pair 2 of E2M1. For float16, and three bits lower for bfloat16:
+    """Places pair 2 of E2M1. The picture is for float16; bfloat16 is three bits lower.
 
     shifted down       .  .  .  .  e  e  .  m  s
     plus a copy        s  .  .  .  e  e  .  m  s
@@ -51,7 +50,7 @@ def _spread(word: Value, type: Type) -> Value:
 
 
 def looked_up(word: Value, table: Value) -> list[Value]:
-    """Eight E2M1 codes as two words of FP8, given a byte for each magnitude.
+    """Gives eight E2M1 codes as two words of FP8, given a byte for each magnitude.
 
     bit      15  14  13  12  11  10   9   8   7   6   5   4   3   2   1   0
     picks     .  2e  2e  2m   .  3e  3e  3m   .  0e  0e  0m   .  1e  1e  1m
@@ -66,23 +65,27 @@ def looked_up(word: Value, table: Value) -> list[Value]:
     return found
 
 
-def field_places(element: NumberType, type: Type) -> list[int]:
-    """Where a 16-bit float has each bit of a code, from the lowest to the sign."""
+@cache
+def _pair_moves(layout: Layout, type: Type) -> list[Move]:
+    """Gives the moves from the fields of pairs of 16-bit floats to a fragment's packed words."""
+    element = layout.format.element
     lowest = type.mantissa_bits - element.mantissa_bits
-    return [*range(lowest, lowest + element.magnitude_bits), 15]
+    places = [*range(lowest, lowest + element.magnitude_bits), 15]
+    moves = packing_moves(layout)
+    return [((slot // 2, 16 * (slot % 2) + places[bit]), new) for (slot, bit), new in moves]
 
 
-def gather_bits(word: Value, moves: Moves) -> Value:
-    """The cheaper of a shift and a mask for each distance, or one multiplication for all."""
-    masks: dict[int, int] = {}
-    for new, old in moves.items():
-        masks[new - old] = masks.get(new - old, 0) | 1 << new
-    down = max(0, -min(masks))
-    sources = [old - down for old in moves.values()]
-    copies = [bit + distance + down for bit in sources for distance in masks]
+def _gather(words: list[Value], sources: dict[int, Shifts]) -> Value:
+    return reduce(or_, (_shifted(words[i], shifts) for i, shifts in sources.items()))
+
+
+def _shifted(word: Value, shifts: Shifts) -> Value:
+    """Takes the cheaper of a shift and a mask for each distance, or one multiplication for all."""
+    down = max(0, -min(shifts))
+    sources = [i - d - down for d, mask in shifts.items() for i in range(32) if mask >> i & 1]
+    copies = [bit + distance + down for bit in sources for distance in shifts]
     never_carries = min(sources) >= 0 and len(set(copies)) == len(copies)
-    if never_carries and 3 + (down > 0) < sum(1 + (distance != 0) for distance in masks):
-        multiplier = sum(1 << (distance + down) for distance in masks)
-        return (word >> down & sum(1 << bit for bit in sources)) * multiplier & sum(masks.values())
-    fields = ((word << d if d >= 0 else word >> -d) & mask for d, mask in masks.items())
-    return reduce(or_, fields)
+    if never_carries and 3 + (down > 0) < sum(1 + (distance != 0) for distance in shifts):
+        multiplier = sum(1 << (distance + down) for distance in shifts)
+        return (word >> down & sum(1 << bit for bit in sources)) * multiplier & sum(shifts.values())
+    return reduce(or_, ((word << d if d >= 0 else word >> -d) & m for d, m in shifts.items()))
