@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 from anygemm.arrays import View, as_numpy, check_eager, records_gradients, view
 from anygemm.backends import conversions
 from anygemm.backends.cpu.threads.pool import MAX_THREADS
-from anygemm.caching import cached_property
-from anygemm.dispatch import context_for, cpu_backend, device_name, to_numpy
-from anygemm.calls import Options
+from anygemm.calls import Options, Prepared, prepare
+from anygemm.dispatch import cpu_backend, to_numpy
 from anygemm.formats.dtypes import as_dtype
 from anygemm.problem.describe import Operands, Scalar, check_group_sizes
 from anygemm.problem.epilogue import traced

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 from anygemm.backends import split_k
@@ -22,7 +22,9 @@ from anygemm.lang import Kernel, argument, block, ceil_div, i64, llvm, loop, min
 from anygemm.problem.gemm import Problem
 from anygemm.problem.layout import PANEL, Layout
 from anygemm.problem.operand import Arguments
-from anygemm.runtime.plan import Given, KernelKey, Launch, Launcher, Plan, Signature
+from anygemm.runtime.arguments import Bindings, Launcher, bind
+from anygemm.runtime.compile import KernelCache
+from anygemm.runtime.plan import KernelKey, Launch, Plan
 
 INDICES_PER_TASK = 4096
 

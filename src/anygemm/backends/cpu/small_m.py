@@ -46,7 +46,10 @@ def is_preferred(cpu: Cpu, problem: Problem) -> bool:
 
 def plan(cpu: Cpu, problem: Problem, max_threads: int) -> Plan:
     problem, lanes = _weights_as_b(problem), cpu.lanes(f32)
-    rows, threads = min(problem.rows_together, BLOCK_M), tasks.useful_threads(problem, max_threads)
+    rows, threads = (
+        int(min(problem.rows_together, BLOCK_M)),
+        tasks.useful_threads(problem, max_threads),
+    )
     mr, vectors = min(MICROTILES[cpu.registers], key=lambda s: ceil_div(rows, s[0]) * (s[0] + 3))
     # Several tasks a thread even out their speeds; each packs A anew.
     block_n = min(round_up(ceil_div(problem.n, 1 if threads == 1 else 4 * threads), 64), NC)
