@@ -8,7 +8,7 @@ work, in the order in which they run. A format whose blocks lie within a tile's 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from operator import add
 from typing import NamedTuple
@@ -34,14 +34,15 @@ def quantize_tile(
     format: Format,
     rule: str | None,
     tensor_scale: Value | None = None,
-) -> tuple[list[Value], Value]:
+) -> tuple[Iterator[Value], Value]:
     """Gives the codes of some float vectors, and their scales' codes. It touches no memory.
 
     Block i is the i-th `run` elements of all the vectors: so one vector may hold whole blocks,
     or each position in the vectors may be a block. `tensor_scale` is a float64.
+    Each vector is encoded when it is taken, so that storing the scales first saves registers.
     """
     scales = scale_for(_amax(values, run), format, rule, tensor_scale).to(u32)
-    return [_encode(x, scales, format, tensor_scale) for x in values], scales
+    return (_encode(x, scales, format, tensor_scale) for x in values), scales
 
 
 def scale_for(
@@ -186,11 +187,12 @@ def encode_rows(
             target.tensor_scale().store(tensor_scale.to(f32))
 
     if chooses_scales:
-        (codes,), scales = quantize_tile([x], run, format, rule, tensor_scale)
+        encoded, scales = quantize_tile([x], run, format, rule, tensor_scale)
+        pointers = [target.scale_pointer(row, column // run + i) for i in range(len(scales))]
         together = len(scales) if layout.scale_index(0, 1) == 1 else 1
-        for i, some in enumerate(scales.split(together)):
-            pointer = target.scale_pointer(row, column // run + i * together)
+        for pointer, some in zip(pointers[::together], scales.split(together), strict=True):
             pointer.store(some.to(pointer.type))
+        codes = next(encoded)
     else:
         starts = range(0, layout.tile_k, run)
         scales = vector([target.scale_of(row, column + at).load() for at in starts]).to(u32)

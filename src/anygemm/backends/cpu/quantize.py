@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import reduce
 from operator import or_
 
@@ -38,11 +37,11 @@ def quantize(cpu: Cpu, conversion: ConversionKind, rule: str | None) -> Kernel:
             with loop(first, minimum(first + COLUMNS_PER_TASK, columns), layout.tile_k) as column:
                 x, codes = _load_columns(source, row, column, lanes, conversion), list[Value]()
                 for slots in layout.scale_groups:
-                    found, scales = quantize_tile([x[slot] for slot in slots], 1, format, rule)
+                    encoded, scales = quantize_tile([x[slot] for slot in slots], 1, format, rule)
                     pointer = target.scale_pointer(row, (column + slots[0]) // format.block_length)
                     pointer.store(scales.to(pointer.type))
-                    statistics.add(reduce(or_, found), scales)
-                    codes += found
+                    codes += encoded
+                    statistics.add(reduce(or_, codes[slots[0] :]), scales)
                 pointers = target.word_pointers(row, column, 0)
                 for pointer, word in zip(pointers, _words(codes, layout), strict=True):
                     pointer.store(word)
@@ -67,12 +66,13 @@ def _load_columns(
     return [values for square in squares for values in transpose(square)]
 
 
-def _words(codes: list[Value], layout: Layout) -> Iterator[Value]:
+def _words(codes: list[Value], layout: Layout) -> list[Value]:
     """Packs the codes. A mask comes before its shift, so that few constants are needed."""
-    for sources in plan_moves(packing_moves(layout), layout.words):
-        fields = []
-        for slot, shifts in sources.items():
-            for distance, mask in shifts.items():
-                left, right = max(distance, 0), max(-distance, 0)
-                fields.append((codes[slot] & (mask >> left << right)) << left >> right)
-        yield reduce(or_, fields)
+
+    def field(slot: int, distance: int, mask: int) -> Value:
+        left, right = max(distance, 0), max(-distance, 0)
+        return (codes[slot] & (mask >> left << right)) << left >> right
+
+    plan = plan_moves(packing_moves(layout), layout.words)
+    words = [[field(i, *shift) for i in slots for shift in slots[i].items()] for slots in plan]
+    return [reduce(or_, fields) for fields in words]

@@ -57,9 +57,8 @@ def quantize_groups(gpu: Gpu, conversion: ConversionKind) -> Kernel:
         mine = [first + i * GROUP + lane() % runs * RUN for i in range(GROUPS)]
         loaded, amax = [frame.load_run(source, row, column) for column in mine], constant(0, u32)
         for i, pairs in enumerate(loaded):
-            amax = where(
-                lane() % GROUPS == i, frame.max_over_lanes(frame.amax_of(pairs), 1, runs), amax
-            )
+            found = frame.max_over_lanes(frame.amax_of(pairs), 1, runs)
+            amax = where(lane() % GROUPS == i, found, amax)
         scale, group = _scale_for(amax, target), first // GROUP + lane() % runs
 
         for i, (column, pairs) in enumerate(zip(mine, loaded, strict=True)):
