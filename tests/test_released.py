@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm.arrays import NUMPY
-from anygemm.dispatch import context_for
+from anygemm.arrays import NUMPY, view
+from anygemm.dispatch import context_for, to_numpy
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -79,7 +79,9 @@ def exported_weights(released, expected, name, revision=None):
 @pytest.mark.parametrize("device", ["cpu", "sim:sm_90", "sim:gfx950", "sim:gfx1100"])
 def test_each_devices_exported_bytes(released, expected, device, format):
     weight = exported_weights(released, expected, f"{device} {format}")
-    np.testing.assert_array_equal(weight.dequantize(), expected[f"values {format}"])
+    np.testing.assert_array_equal(
+        to_numpy(view(weight.dequantize(), "values")), expected[f"values {format}"]
+    )
 
 
 @pytest.mark.parametrize(("revision", "advice"), [(1, "export the program again"), (3, "upgrade")])

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
 
-from anygemm.common.bits import Bit, move_bits
+from anygemm.common.bits import move_bits, packing_moves
 from anygemm.common.dense import Extents, matrix_start
 from anygemm.common.numbers import decode, decode_scale
 from anygemm.formats import Format
@@ -69,7 +68,7 @@ class PackedMatrix:
         return vector([pointer.load(self.layout.chunk_words) for pointer in pointers])
 
     def store_codes(self, row: Index, column: Index, frag: Index, codes: Value) -> None:
-        words = move_bits(codes, _code_to_word_bits(self.layout), self.layout.words)
+        words = move_bits(codes, packing_moves(self.layout), self.layout.words)
         chunks = words.split(self.layout.chunk_words)
         for pointer, chunk in zip(self.word_pointers(row, column, frag), chunks, strict=True):
             pointer.store(chunk)
@@ -79,14 +78,12 @@ class PackedMatrix:
         if len(frags) == 1:
             self.store_codes(row, column, 0, frags[0])
             return
-        words = [
-            move_bits(codes, _code_to_word_bits(self.layout), self.layout.words) for codes in frags
-        ]
+        words = [move_bits(codes, packing_moves(self.layout), self.layout.words) for codes in frags]
         for i, pointer in enumerate(self.word_pointers(row, column, 0)):
             pointer.store(vector([of_frag[i] for of_frag in words]))
 
     def codes(self, words: Value) -> Value:
-        moves = ((new, old) for old, new in _code_to_word_bits(self.layout))
+        moves = ((new, old) for old, new in packing_moves(self.layout))
         return move_bits(words, moves, len(self.layout.columns))
 
     # Scales
@@ -155,8 +152,3 @@ class PackedMatrix:
 
     def _size(self, field: str) -> Value:
         return argument(f"{self.name}_{field}", i64)
-
-
-def _code_to_word_bits(layout: Layout) -> list[tuple[Bit, Bit]]:
-    every = product(range(len(layout.columns)), range(layout.format.element.bits))
-    return [(bit, divmod(layout.bit(*bit), 32)) for bit in every]

@@ -25,6 +25,10 @@ class Dynamic(int):
         self.formula, self.multiple = formula, multiple
         return self
 
+    def __hash__(self) -> int:
+        """A cache must never hand back one of these for the plain integer that it equals."""
+        return ~int(self) * 0x9E3779B9
+
     def __neg__(self) -> int:
         return 0 - self
 

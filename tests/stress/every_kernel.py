@@ -1,6 +1,6 @@
 """Small products that reach every NVIDIA schedule, for compute-sanitizer.
 
-Usage: compute-sanitizer --tool memcheck python tests/stress/every_schedule.py [PART PARTS]
+Usage: compute-sanitizer --tool memcheck python tests/stress/every_kernel.py [PART PARTS]
 """
 
 import sys
