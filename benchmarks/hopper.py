@@ -5,6 +5,7 @@ Usage: python benchmarks/hopper.py OUT.json [SECTION ...]
 
 import importlib.util
 import json
+import statistics
 import sys
 import time
 from itertools import product
@@ -144,23 +145,32 @@ def quantize():
         yield Result(f"quantize {format}, {2 * source.nbytes} bytes", "", 0, timings)
 
 
-def host():
-    for m in (1, 256):
-        x, w = torch.randn(m, 256, **BF16), torch.randn(256, 256, **BF16)
-        quantized, transposed = ag.quantize(w, "mxfp4"), w.T
-        calls = {
-            "anygemm": lambda x=x, q=quantized: ag.gemm(x, q.T),
-            "torch.mm": lambda x=x, t=transposed: torch.mm(x, t),
-        }
-        laps = {name: [] for name in calls}
-        for _, (name, call) in product(range(9), calls.items()):
-            torch.cuda.synchronize()
+def host_times(calls, inputs):
+    """The median time that a call takes to return, with each call on the next input."""
+    laps = {name: [] for name in calls}
+    for i, x in enumerate(inputs):
+        for name, call in calls.items():
+            if i % 100 == 0:  # A full queue would make launches wait.
+                torch.cuda.synchronize()
             start = time.perf_counter()
-            for _ in range(300):
-                call()
-            laps[name].append((time.perf_counter() - start) / 300)
-        timings = {name: Timing(sorted(times)[4], 0) for name, times in laps.items()}
-        yield Result(f"host time, M = {m}", ag.explain(x, quantized.T).name, 0, timings)
+            call(x)
+            laps[name].append(time.perf_counter() - start)
+    return {name: Timing(statistics.median(times), 0) for name, times in laps.items()}
+
+
+def host():
+    x, w = torch.randn(1024, 256, **BF16), torch.randn(256, 256, **BF16)
+    quantized, transposed = ag.quantize(w, "mxfp4").T, w.T
+    calls = {
+        "anygemm": lambda x: ag.gemm(x, quantized),
+        "torch.mm": lambda x: torch.mm(x, transposed),
+    }
+    for m in (1, 256):
+        timings = host_times(calls, [x[:m]] * 2000)
+        yield Result(f"host time, M = {m}", ag.explain(x[:m], quantized).name, 0, timings)
+    host_times(calls, [x[:m] for m in range(16, 1025, 16)])  # This compiles each bucket's kernel.
+    unseen = [x[:m] for m in torch.randperm(1024).tolist() if m > 16 and m % 16]
+    yield Result("host time, a new M", "", 0, host_times(calls, unseen))
 
 
 SECTIONS = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import operator
 import sys
@@ -23,12 +24,14 @@ from anygemm.problem.describe import check_extents
 from anygemm.problem.dynamic import Dynamic, bucket_bound
 from anygemm.problem.layout import Exponents
 from anygemm.problem.operand import Dense, Packed, RowsKey, as_rows, packed_spec, with_rows
-from anygemm.runtime.arguments import Bindings
+from anygemm.runtime.arguments import Bindings, bind
 from anygemm.runtime.compile import plan_cache
 from anygemm.runtime.plan import Launch
 from anygemm.slicing import as_range, blocks_of, full_index, sliced
 
 _QUANTIZABLE = (*dtypes.FLOATS, dtypes.int8, dtypes.uint8, dtypes.int32, dtypes.int64)
+_Compiled = tuple[Callable[[Bindings], None], Callable[[Bindings], Shape]]
+"""A function that quantizes, and one that gives the shape of the bytes that it writes."""
 
 
 class QuantizedTensor:
@@ -285,27 +288,26 @@ def _quantizer(
     context = context_for(spec.device, spec.library)
     matrices = _new_matrices(context, format, spec.shape, axis, "x")
     rule = blocks.check_rule(format, rule)
-    if len(spec.shape) == 2 and not matrices.transposed and (rows := as_rows(spec)):
-        run = _bucket_runner(rows, bucket_bound(spec.shape[0], spec.device), format, rule)
+    rows = len(spec.shape) == 2 and not matrices.transposed and as_rows(spec)
+    if rows:
+        run, size = _for_bucket(rows, bucket_bound(spec.shape[0], spec.device), format, rule)
     else:
-        run = _runner(spec, matrices, rule)
-    allocate = context.memory.allocator((matrices.nbytes,), dtypes.uint8, context.device)
+        run, size = _compiled(spec, matrices, rule)
+    allocate = context.memory.allocator(size({"m": matrices.shape[-2]}), dtypes.uint8, spec.device)
     return matrices, allocate, run, context
 
 
 @plan_cache
-def _bucket_runner(
-    rows: RowsKey, bound: int, format: Format, rule: str | None
-) -> Callable[[Bindings], None]:
+def _for_bucket(rows: RowsKey, bound: int, format: Format, rule: str | None) -> _Compiled:
     spec = with_rows(rows, Dynamic(bound))
     layout = open_device(spec.device)[0].layout(format)
-    return _runner(spec, Packed.new(layout, spec.shape, "packed"), rule)
+    return _compiled(spec, Packed.new(layout, spec.shape, "packed"), rule)
 
 
-def _runner(spec: Spec, matrices: Packed, rule: str | None) -> Callable[[Bindings], None]:
+def _compiled(spec: Spec, matrices: Packed, rule: str | None) -> _Compiled:
     context = context_for(spec.device, spec.library)
-    source = _as_matrices(spec, "x")
-    return context.runner(conversions.quantize(context.backend, source, matrices, rule))
+    plan = conversions.quantize(context.backend, _as_matrices(spec, "x"), matrices, rule)
+    return context.runner(plan), bind([matrices.nbytes])
 
 
 def in_library(tensor: QuantizedTensor, library: Library, device: str) -> QuantizedTensor:
@@ -342,7 +344,7 @@ def _as_matrices(spec: Spec, base: str, rank: int = 2) -> Dense:
 
 def _host_exponents(buffer: View) -> Exponents:
     """Reads the header's range, and widens it so that like tensors share their plans."""
-    low, high = Exponents.from_header(as_numpy(buffer)[:8].view(np.int32).tolist())
+    low, high = Exponents.from_header((ctypes.c_int32 * 2).from_address(buffer.pointer))
     return Exponents(min(low, -32), max(high, 0))
 
 

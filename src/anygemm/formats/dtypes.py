@@ -1,5 +1,6 @@
 """The types that a dense matrix may have."""
 
+from functools import cache
 from typing import Any
 
 import ml_dtypes
@@ -37,7 +38,7 @@ _SHORT_NAMES = {number.name: dtype for dtype, number in FP8.items()}
 def as_dtype(dtype: object, name: str) -> DType:
     """Gives the NumPy dtype for a name, or for another array library's dtype."""
     if type(dtype).__module__ == "torch":
-        dtype = str(dtype).removeprefix("torch.")
+        return _from_torch(dtype, name)
     if isinstance(dtype, str) and dtype in _SHORT_NAMES:
         return _SHORT_NAMES[dtype]
     try:
@@ -45,6 +46,11 @@ def as_dtype(dtype: object, name: str) -> DType:
     except TypeError:
         raise TypeError(f"{name} is {dtype!r}, which is not a type; try 'float32'") from None
     return found
+
+
+@cache
+def _from_torch(dtype: object, name: str) -> DType:
+    return as_dtype(str(dtype).removeprefix("torch."), name)
 
 
 def listed(dtypes: tuple[DType, ...]) -> str:

@@ -66,6 +66,10 @@ class Format:
         extra = ", tensor_scale=True" if self.tensor_scale else ""
         return f"Format({self.element.name!r}, {self.scale.name!r}, {block}{extra})"
 
+    def __hash__(self) -> int:
+        """Every call hashes its formats, and the types' names are quicker than their fields."""
+        return hash((self.element.name, self.scale.name, self.block))
+
     def __str__(self) -> str:
         return self.name
 

@@ -145,7 +145,7 @@ class Packed(_Matrices):
 
     @classmethod
     def new(cls, layout: Layout, shape: Shape, base: str) -> Packed:
-        strides = packed_strides(shape[:-2], layout.geometry(*shape[-2:]).matrix)
+        strides = shape[:-2] and packed_strides(shape[:-2], layout.geometry(*shape[-2:]).matrix)
         return cls(base, shape, (*strides, 0, 0), HEADER_BYTES, layout)
 
     @property

@@ -42,7 +42,7 @@ class Gpu(ABC):
         """Copies 4, 8 or 16 bytes, or zeros, to shared memory. The chip must have cp.async."""
         raise NotImplementedError
 
-    def cp_async_wait(self, pending: int) -> None:
+    def commit_and_wait(self, pending: int) -> None:
         """Commits this thread's copies as a group, and waits for all but the last `pending`."""
         raise NotImplementedError
 

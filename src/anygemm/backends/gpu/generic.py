@@ -229,10 +229,10 @@ def _compute_tile(gpu: Gpu, config: Config, tile: Tile) -> None:
                 barrier()  # Every wave must have read the only stage before it is overwritten.
             store_pending(pending)
             if a_async or b_async:
-                gpu.cp_async_wait(ahead - 1)
+                gpu.commit_and_wait(ahead - 1)
             barrier()
         if ahead > 1:  # The epilogue reuses the memory that the last copies are still writing.
-            gpu.cp_async_wait(0)
+            gpu.commit_and_wait(0)
             barrier()
 
     epilogue, origin = tile.epilogue(), (tile.row, tile.column)

@@ -56,9 +56,10 @@ class Nvidia(Gpu):
     def cp_async(self, target: Pointer, source: Pointer, size: int, exists: Value) -> None:
         sm80.cp_async(target, source, where(exists, size, 0), keep=size < 16, size=size)
 
-    def cp_async_wait(self, pending: int) -> None:
+    def commit_and_wait(self, pending: int) -> None:
         sm80.cp_async_commit()
         sm80.cp_async_wait(pending)
+        sm80.syncwarp()
 
     def load_fragment(self, tile: SmemTile, layout: LaneLayout, row: Index, k: Index) -> Value:
         type, turned = tile.start.type, tile.axis == ROWS

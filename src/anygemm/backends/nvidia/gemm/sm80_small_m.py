@@ -4,10 +4,11 @@ It is bound by memory. The weights are the instruction's A, so 8 rows of activat
 B. A block owns a few 16-row panels of weights, and its warps split K.
 
     Load      Each warp has its own ring of stages, which it fills by `cp.async`. A stage has 64 of
-              K: one packed tile of each panel, its scales, and the activations.
+              K: one packed tile of each panel, the activations, and any scales of short blocks.
     Multiply  The warp dequantizes each tile in registers and feeds it to four MMAs.
-    Wait      `cp.async.wait_group` waits for the oldest stage. Warps never wait for one another
-              in the main loop. Weights are prefetched to L2 even before the PDL wait.
+    Wait      `cp.async.wait_group` waits for the oldest stage, and a warp barrier lets all lanes
+              read it. Warps never wait for one another in the main loop. From sm_90 on, weights
+              are prefetched to L2 even before the PDL wait.
     Store     The warps add up their accumulators through shared memory, in a fixed order.
 """
 
@@ -138,16 +139,18 @@ def _mainloop(
     reading, filling = Variable(0), Variable(config.stages - 1)
     with loop(first, tile.k_stop, stride) as k:
         sm80.cp_async_wait(config.stages - 2)
+        sm80.syncwarp()
         _load_stage(tile, x, config, k + (config.stages - 1) * stride, stage(filling.value))
         _multiply_stage(tile, type, config, interval, k, stage(reading.value), acc)
         filling.value = reading.value
         reading.value = where(reading.value == config.stages - 1, 0, reading.value + 1)
     sm80.cp_async_wait(0)
+    sm80.syncwarp()
     return acc
 
 
 def _load_stage(tile: Tile, x: DenseMatrix, config: Config, k: Value, stage: _Stage) -> None:
-    """Starts a stage's copies, 16 bytes to a lane. What lies past the end of K comes as zeros."""
+    """Starts a stage's copies, 16 bytes to a lane. Past K, x is zeros, or the commit is empty."""
     assert isinstance(tile.b, PackedLoader)
     matrix, layout = tile.b.matrix, tile.b.matrix.layout
     with when(k < tile.k_stop):

@@ -3,14 +3,15 @@
 As in `sm90_wgmma`, the weights are the instruction's A and the activations, "x", are its B.
 FP8 codes serve as they are stored. FP4 and FP6 become E4M3 with their scales folded in, weights in
 registers and activations in a pre-pass. That is exact while the scales span few enough binades.
-The plan also has the 16-bit kernel's launches, and the range check decides which of the two run.
+Such a plan also has the 16-bit kernel's launches, and the range check decides which of the two run.
 
-    Load      One producer thread fills a ring of stages by TMA, each with 128 of K.
+    Load      One producer thread fills a ring of stages by TMA, each with 128 of K. The
+              activations are unswizzled core matrices, as they are stored.
     Multiply  FP8 `wgmma` adds with few bits, so a partial accumulator takes only one stage, for
               half of block_m, before it is promoted to float32.
     Wait      A consumer waits for each half's `wgmma`s, and promotes while the other consumer has
               the tensor cores. It waits for the next stage while its own `wgmma`s run.
-    Store     See `sm90_epilogue`.
+    Store     As in `sm90_wgmma`: through shared memory, and by TMA for a plain D.
 """
 
 from __future__ import annotations
@@ -61,7 +62,7 @@ _K_TILES = range(BLOCK_K // TILE_K)
 
 def kernel(gpu: Gpu, kind: ProblemKind, dequants: Dequants, config: Config) -> Kernel:
     with Kernel("fp8", gpu.target, config.threads) as traced:
-        pipeline = Pipeline(config, *_stage(config, kind.b))
+        pipeline = Pipeline(config, *_stage_layouts(config, kind.b))
         pdl.wait()
         gemm = Gemm(kind, dequants)
         in_range, folds = gemm.scales_in_range, any(x and x.folds for x in dequants)
@@ -94,7 +95,7 @@ def _mainloop(pipeline: Pipeline, interval: int | None, work: Work) -> Value:
 
 
 def _mainloop_fp8(pipeline: Pipeline, work: Work, halves: _Halves) -> None:
-    """Nothing waits for a load: scales come a stage ahead, and weights during a promotion."""
+    """Registers are loaded early: scales a stage ahead, and weights during a promotion."""
     tile, layout = work.tile, wgmma.acc_layout(len(halves.rows[0])).transposed()
 
     def load_weights(stage: Value) -> Value:
@@ -105,12 +106,13 @@ def _mainloop_fp8(pipeline: Pipeline, work: Work, halves: _Halves) -> None:
     def load_scales(k: Value) -> Value:
         """Loads those of this lane's two rows of weights, then the one that each half shares."""
         of_b = promotion.slot_scales(tile.b, layout, COLUMNS, pipeline.first_column(tile, 0), k)
+        # Of every four accumulator slots, 0 and 1 are one row of weights, and 2 and 3 another.
         # Lanes name different rows, since ptxas waits at once for a load that it knows is uniform.
         rows = (tile.row + half.start + lane() for half in halves.rows)
         of_a = [promotion.slot_scales(tile.a, layout, ROWS, row, k) for row in rows]
         return vector([of_b.repeat(layout.slot_count)[[0, 2]], *of_a])
 
-    def combine(loaded: Value) -> list[Value | float]:
+    def scales_by_half(loaded: Value) -> list[Value | float]:
         if not halves.is_scaled:
             return [1.0, 1.0]
         loaded, slots = wgmma.fence_operand(loaded), [0, 0, 1, 1] * (layout.slot_count // 4)
@@ -121,7 +123,7 @@ def _mainloop_fp8(pipeline: Pipeline, work: Work, halves: _Halves) -> None:
     with loop(work.k_start, work.k_stop, BLOCK_K) as k:
         stage = pipeline.stage.value
         halves.start_mmas(0, weights.value, stage)
-        scales, loaded.value = combine(loaded.value), load_scales(k + BLOCK_K)
+        scales, loaded.value = scales_by_half(loaded.value), load_scales(k + BLOCK_K)
         following = _wait_for_next_stage(pipeline, k + BLOCK_K < work.k_stop)
         wgmma.wait_group(0)
         halves.promote(0, scales[0])
@@ -136,6 +138,7 @@ def _mainloop_dequantizing(pipeline: Pipeline, work: Work, halves: _Halves) -> N
     """Two sets of registers take turns, since one must not change while `wgmma` reads it."""
 
     def dequantize(stage: Value, k: Value, i: int) -> Value:
+        """These scales travel in the stage, so `k` has no effect."""
         return wgmma.fence_operand(pipeline.weight_tile(work.tile, stage, 0, k, i).e4m3_fragments())
 
     def take_stage(k: Value, now: list[Variable], later: list[Variable]) -> None:
@@ -145,6 +148,7 @@ def _mainloop_dequantizing(pipeline: Pipeline, work: Work, halves: _Halves) -> N
             halves.start_mmas(half, weights, stage)
             if half == 0:
                 following = _wait_for_next_stage(pipeline, k + BLOCK_K < work.k_stop)
+            # Each half also dequantizes one of the next stage's two packed tiles.
             later[half].value = dequantize(following, k, half)
             wgmma.wait_group(0)
             if half == 1:
@@ -192,7 +196,7 @@ class _Halves:
         acc.value = wgmma.fence_operand(acc.value)
 
 
-def _stage(config: Config, b: Kind) -> tuple[OperandStage, OperandStage]:
+def _stage_layouts(config: Config, b: Kind) -> tuple[OperandStage, OperandStage]:
     assert isinstance(b, PackedKind)
     x = CoreMatrixStage("x", PackedKind(prepass.E4M3, False), config.block_m, BLOCK_K)
     return x, PackedStage("b", b, config.block_n, BLOCK_K)
@@ -206,14 +210,14 @@ def supports(problem: Problem) -> tuple[Dequant, Dequant] | None:
     a, b = problem.a, problem.b
     if not (isinstance(a, Packed) and isinstance(b, Packed)) or a.transposed or b.transposed:
         return None
-    x, w = _dequant(a.layout.format), _dequant(b.layout.format)
+    of_a, of_b = _dequant(a.layout.format), _dequant(b.layout.format)
     is_plain = problem.d.dtype in dtypes.HALVES and not problem.sizes
-    if not (x and w and is_plain and tma_can_load(a) and tma_can_load(b)):
+    if not (of_a and of_b and is_plain and tma_can_load(a) and tma_can_load(b)):
         return None
-    if x.folds:
-        return (x, w) if math.prod(a.shape) <= split_k.MAX_WORKSPACE else None
-    scales_once = all(y.folds or y.format.block_length == MAX_EXTENT for y in (x, w))
-    return (x, w) if scales_once or x.format.block_rows % 128 == 0 else None
+    if of_a.folds:
+        return (of_a, of_b) if math.prod(a.shape) <= split_k.MAX_WORKSPACE else None
+    scales_once = all(y.folds or y.format.block_length == MAX_EXTENT for y in (of_a, of_b))
+    return (of_a, of_b) if scales_once or of_a.format.block_rows % 128 == 0 else None
 
 
 def _dequant(format: Format) -> Dequant | None:
@@ -244,8 +248,8 @@ def plans(gpu: Gpu, problem: Problem, otherwise: Plan) -> Iterator[Plan]:
 
 
 def _plan(gpu: Gpu, problem: Problem, dequants: tuple[Dequant, Dequant], otherwise: Plan) -> Plan:
-    stage = _stage(config := Config(256, 128, BLOCK_K), problem.b.kind)
-    found, x = fitted(gpu, problem, config, stage), problem.a
+    layouts = _stage_layouts(config := Config(256, 128, BLOCK_K), problem.b.kind)
+    found, x = fitted(gpu, problem, config, layouts), problem.a
     assert found and isinstance(x, Packed)
 
     def only_when(in_range: bool, launch: Launch) -> Launch:
@@ -262,7 +266,7 @@ def _plan(gpu: Gpu, problem: Problem, dequants: tuple[Dequant, Dequant], otherwi
         )
     key = KernelKey(kernel, (gpu, problem.kind, dequants, found))
     launches.append(
-        persistent_launch(gpu, key, problem, found, stage[0].maps(x) | stage[1].maps(problem.b))
+        persistent_launch(gpu, key, problem, found, layouts[0].maps(x) | layouts[1].maps(problem.b))
     )
     summary = f"wgmma in e4m3, tiles of {config.block_m} x 128, promoted every {BLOCK_K} of K"
     if any(each.folds for each in dequants):

@@ -45,7 +45,10 @@ class Work(NamedTuple):
 
 
 class Pipeline:
-    """The ring of stages, and one thread's position in it. Making it sets the block up."""
+    """The ring of stages, and one thread's position in it.
+
+    Making it initializes the barriers, lets PDL dependents launch and synchronizes the block.
+    """
 
     def __init__(self, config: Config, x: OperandStage, b: OperandStage) -> None:
         self.config, self.x, self.b = config, x, b
@@ -65,7 +68,7 @@ class Pipeline:
 
     @contextmanager
     def producer(self, gemm: Gemm, consumer_registers: int) -> Iterator[Work]:
-        """Runs its body for each of this block's tiles, in one thread after the consumers'."""
+        """Runs its body for each of this block's tiles, in lane 0 of the first non-consumer warp."""
         config = self.config
         # A cluster's epilogue lays the accumulators over the stages.
         with shared_scope() if config.cluster_k > 1 else nullcontext():
@@ -85,7 +88,7 @@ class Pipeline:
 
     @contextmanager
     def consumers(self, gemm: Gemm) -> Iterator[Work]:
-        """Runs its body for the same tiles, in the other warpgroups. It must follow `producer`."""
+        """Runs its body for the same tiles, and then drains the stores. It must follow `producer`."""
         with otherwise():
             if self.config.blocks_per_sm == 1:
                 wgmma.setmaxnreg(self._registers, more=True)
@@ -157,9 +160,12 @@ class Pipeline:
             k_stop = where(tile.row < tile.stop_row, k_stop, tile.k_start)
         if config.cluster_k == 1:
             return Work(tile, tile.k_start, k_stop)
-        stages, rank = ceil_div(k_stop - tile.k_start, config.block_k), block() % config.cluster_k
+        iterations, rank = (
+            ceil_div(k_stop - tile.k_start, config.block_k),
+            block() % config.cluster_k,
+        )
         start, stop = (
-            tile.k_start + stages * (rank + i) // config.cluster_k * config.block_k
+            tile.k_start + iterations * (rank + i) // config.cluster_k * config.block_k
             for i in range(2)
         )
         return Work(tile, start, stop)

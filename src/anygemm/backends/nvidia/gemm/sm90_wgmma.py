@@ -5,11 +5,15 @@ operands are swapped: B, the weights, is the instruction's A; the activations, "
 the accumulator holds D's tile transposed.
 
     Load      One producer thread fills a ring of stages by TMA, with the weights still packed.
-    Multiply  Each consumer warpgroup dequantizes a few fragments and starts their `wgmma`s, which
+              Scales that promote the accumulator are read from global memory instead.
+    Multiply  Each consumer warpgroup dequantizes a few fragments and commits their `wgmma`s, which
               run while it dequantizes the next few. Dense weights stay in shared memory.
-    Wait      `mbarrier`s guard the stages. One group of `wgmma`s stays in flight, so a stage is
-              released only after the first group of the stage that follows it.
-    Store     See `sm90_epilogue`. Meanwhile the producer already loads the next tile.
+    Wait      TMA completes a stage's `full` barrier, and each consumer warp arrives on `empty`.
+              One commit stays in flight, so a stage is released after the next one's first commit.
+              With promotion, each commit is awaited and scaled before the next is dequantized.
+    Store     Through shared memory: by `stmatrix`, a proxy fence and TMA for a plain 16-bit D; as a
+              sum over the cluster if that split K; or else by threads. A persistent block's
+              producer meanwhile loads its next tile.
 """
 
 from __future__ import annotations
@@ -68,7 +72,7 @@ _OFFERED_PLANS = 4
 
 def kernel(gpu: Gpu, kind: ProblemKind, x: DenseKind, dequants: Dequants, config: Config) -> Kernel:
     with Kernel("many_rows", gpu.target, config.threads, config.blocks_per_sm) as traced:
-        pipeline = Pipeline(config, *_stage(config, x, kind.b))
+        pipeline = Pipeline(config, *_stage_layouts(config, x, kind.b))
         pdl.wait()
         gemm = Gemm(kind, dequants)
         with range_checked(gpu, gemm):
@@ -94,9 +98,9 @@ def _mainloop(pipeline: Pipeline, type: Type, interval: int | None, work: Work) 
     mma_tiles, rows = range(config.mma_tiles), range(config.block_m)
     acc = [Accumulator((f32 if type.is_float else i32).x(config.block_m // 2)) for _ in mma_tiles]
     steps, promotes = config.block_k * type.size // 32, interval not in (None, promotion.ONCE)
-    steps_per_group = min(steps // 2, 4) if isinstance(pipeline.b, PackedStage) else steps
+    steps_per_commit = min(steps // 2, 4) if isinstance(pipeline.b, PackedStage) else steps
     if interval and promotes:
-        steps_per_group = math.gcd(interval // MMA_K, steps)
+        steps_per_commit = math.gcd(interval // MMA_K, steps)
     partials = [each.partial(promotes) for each in acc]
 
     previous = Variable(-1)
@@ -104,10 +108,10 @@ def _mainloop(pipeline: Pipeline, type: Type, interval: int | None, work: Work) 
         pipeline.consumer_wait()
         x = pipeline.x.descriptors(pipeline.smem(pipeline.stage.value)[0], 0)
         weights = [_Weights(pipeline, tile, type, i, k) for i in mma_tiles]
-        for first in range(0, steps, steps_per_group):
-            operands = [each.operands(range(first, first + steps_per_group)) for each in weights]
+        for first in range(0, steps, steps_per_commit):
+            operands = [each.operands(range(first, first + steps_per_commit)) for each in weights]
             wgmma.fence()
-            for step, i in product(range(steps_per_group), mma_tiles):
+            for step, i in product(range(steps_per_commit), mma_tiles):
                 accumulate = step > 0 or not promotes
                 wgmma.mma_async(partials[i], operands[i][step], x[first + step], type, accumulate)
             wgmma.commit_group()
@@ -156,7 +160,7 @@ class _Weights:
         return [wgmma.fence_operand(fragment) for fragment in fragments.value.split(8)]
 
 
-def _stage(config: Config, x: DenseKind, b: Kind) -> tuple[OperandStage, OperandStage]:
+def _stage_layouts(config: Config, x: DenseKind, b: Kind) -> tuple[OperandStage, OperandStage]:
     activations = DenseStage("x", x, config.block_m, config.block_k)
     if isinstance(b, PackedKind):
         return activations, PackedStage("b", b, config.block_n, config.block_k)
@@ -201,7 +205,7 @@ def rows_at_a_time(backend: GpuBackend, problem: Problem) -> int:
 def _plan(inputs: Inputs, config: Config, problem: Problem) -> Plan:
     """`problem` is the inputs' own, or its split-K slices."""
     gpu, x = inputs.backend.gpu, inputs.x.broadcast(problem.a.shape)
-    x_stage, b_stage = _stage(config, inputs.x_kind, problem.b.kind)
+    x_stage, b_stage = _stage_layouts(config, inputs.x_kind, problem.b.kind)
     key = KernelKey(kernel, (gpu, problem.kind, inputs.x_kind, inputs.dequants(), config))
     launch = persistent_launch(gpu, key, problem, config, x_stage.maps(x) | b_stage.maps(problem.b))
     m, n, cluster = config.block_m, config.block_n, config.cluster_k
@@ -253,8 +257,8 @@ def _deepest(inputs: Inputs, config: Config, slices: int) -> Config | None:
         problem, block_k = split_k.slices_of(problem, slices), min(block_k, split_k.SLICE_MULTIPLE)
     while True:
         config = config._replace(block_k=block_k)
-        stage = _stage(config, inputs.x_kind, problem.b.kind)
-        found = fitted(inputs.backend.gpu, problem, config, stage)
+        layouts = _stage_layouts(config, inputs.x_kind, problem.b.kind)
+        found = fitted(inputs.backend.gpu, problem, config, layouts)
         if (found and found.stages >= 3) or block_k * inputs.type.size == SWIZZLE_BYTES:
             return found
         block_k //= 2
@@ -273,10 +277,10 @@ def _most_accumulators(inputs: Inputs) -> int:
 def _cycles(inputs: Inputs, config: Config, slices: int) -> float:
     """Estimates the time. The constants were fitted on an H100 and an H200."""
     problem, sm_count, ways = inputs.problem, inputs.backend.gpu.sm_count, config.cluster_k * slices
-    waves = ceil_div(count_tiles(problem, config.block_m, config.block_n) * ways, sm_count)
+    rounds = ceil_div(count_tiles(problem, config.block_m, config.block_n) * ways, sm_count)
     bits = problem.b.layout.format.element.bits if isinstance(problem.b, Packed) else 4
     area = config.block_m * config.block_n
     per_64_of_k = math.hypot(area / 32, config.block_n * (1 + bits / 4)) + 32  # MMA and dequant
-    computing = waves * ceil_div(problem.k, 64 * ways) * per_64_of_k
+    computing = rounds * ceil_div(problem.k, 64 * ways) * per_64_of_k
     streaming = problem.n * problem.k * bits / 8 / (16 * sm_count)  # An SM gets 16 bytes a cycle.
-    return max(computing, streaming) + waves * (area / 7 * (ways > 1)) + 8000 * (slices > 1)
+    return max(computing, streaming) + rounds * (area / 7 * (ways > 1)) + 8000 * (slices > 1)

@@ -137,9 +137,8 @@ def cp_async_commit() -> None:
 
 
 def cp_async_wait(pending: int) -> None:
-    """Waits until at most `pending` of this warp's groups are still on their way."""
+    """Waits until at most `pending` of this thread's groups are still on their way."""
     ptx("cp.async.wait_group", f"cp.async.wait_group {pending};", settings=(pending,)).issue()
-    syncwarp()
 
 
 def syncwarp() -> None:
