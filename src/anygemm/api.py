@@ -120,9 +120,19 @@ def _multiply(
     solution: Solution,
 ) -> Any:
     views = _views(a, b, c, out, sizes, alpha, beta)
+    of_a, of_b, of_c, of_out, of_sizes, of_alpha, of_beta = views
     is_plain = out_dtype is None and epilogue is None and device is None and solution is None
     options = _PLAIN if is_plain else _options(out_dtype, epilogue, device, solution)
-    product, m, allocate = prepare(options, *map(_spec, views))
+    product, m, allocate = prepare(
+        options,
+        of_a.spec,
+        of_b.spec,
+        of_c.spec,
+        of_out.spec,
+        of_sizes.spec,
+        of_alpha.spec,
+        of_beta.spec,
+    )
     context = product.context
     if product.needs_gradient and records_gradients():
         return importlib.import_module("anygemm.torch.gradients").multiply(
@@ -130,13 +140,13 @@ def _multiply(
         )
     if product.first.packed:
         check_eager(context.library)
-    if sizes is not None and views.group_sizes.spec.device == "cpu":
-        check_group_sizes(as_numpy(views.group_sizes), m)
+    if sizes is not None and of_sizes.spec.device == "cpu":
+        check_group_sizes(as_numpy(of_sizes), m)
     if product.moves:
-        return _multiply_moved(product, views, options, {"a": a, "b": b}, out)
+        return _multiply_moved(product, Operands(*views), options, {"a": a, "b": b}, out)
     if out is not None:
-        _run_into(views, options)
-        views.out.spec.library.note_written(out)
+        _run_into(Operands(*views), options)
+        of_out.spec.library.note_written(out)
         return out
     result, memory = allocate(), context.memory
     product.run(_bindings(views, memory.pointer(result), m))
@@ -171,8 +181,9 @@ def _plans(
 _spec = itemgetter(0)
 
 
-def _views(a: Any, b: Any, c: Any, out: Any, sizes: Any, alpha: Any, beta: Any) -> Operands:
-    views = (
+def _views(a: Any, b: Any, c: Any, out: Any, sizes: Any, alpha: Any, beta: Any) -> tuple[Any, ...]:
+    """Gives the fields of `Operands`. A plain tuple is quicker to make, and to take apart."""
+    return (
         a._view if isinstance(a, QuantizedTensor) else view(a, "a"),
         b._view if isinstance(b, QuantizedTensor) else view(b, "b"),
         _ABSENT if c is None else view(c, "c"),
@@ -181,7 +192,6 @@ def _views(a: Any, b: Any, c: Any, out: Any, sizes: Any, alpha: Any, beta: Any) 
         _ONE if type(alpha) is int and alpha == 1 else _scalar(alpha, "alpha"),
         _ONE if type(beta) is int and beta == 1 else _scalar(beta, "beta"),
     )
-    return tuple.__new__(Operands, views)  # The class's own constructor would run Python code.
 
 
 def _options(out_dtype: Any, epilogue: EpilogueLike, device: Any, solution: Solution) -> Options:
@@ -195,7 +205,7 @@ def _options(out_dtype: Any, epilogue: EpilogueLike, device: Any, solution: Solu
     )
 
 
-def _bindings(views: Operands, d: int, m: int) -> Bindings:
+def _bindings(views: tuple[Any, ...], d: int, m: int) -> Bindings:
     a, b, c, _, sizes, alpha, beta = views
     return {
         "a": a.pointer,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import importlib
+import operator
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -128,6 +129,7 @@ class NumPy(Library):
 
 class Torch(Library):
     name = "torch"
+    pointer = operator.methodcaller("data_ptr")  # type: ignore[assignment]
 
     def view(self, array: Any) -> View:
         torch = sys.modules["torch"]
@@ -164,9 +166,6 @@ class Torch(Library):
         if device == "cpu":
             return True
         return device.startswith(_torch_gpu()) and sys.modules["torch"].cuda.is_available()
-
-    def pointer(self, array: Any) -> int:
-        return array.data_ptr()  # type: ignore[no-any-return]
 
     def stream_finder(self, device: str) -> Callable[[], int]:
         if device == "cpu":

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from itertools import product
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from guard_pages import fenced
 import anygemm as ag
 from anygemm.backends.cpu import backend
 from anygemm.dispatch import open_device
-from anygemm.problem.dynamic import Dynamic, bucket_bound, is_multiple
+from anygemm.problem.dynamic import Dynamic, bucket_bound, is_multiple, tiles_along
 from anygemm.runtime import compile
 from anygemm.runtime.arguments import bind
 
@@ -23,7 +24,7 @@ def integers(*shape, dtype="bfloat16"):
 
 def test_arithmetic_follows_m():
     def formulas(m):
-        return [(m + 127) // 128 * 5, -(-m // 16), 900 - m << 1, m * m // (1 + m // 7)]
+        return [(m + 127) // 128 * 5, -(-m // 16), 900 - m << 1, tiles_along(m * m, 1 + m // 7)]
 
     late = bind(formulas(Dynamic(320)))
     assert all(list(late({"m": m})) == formulas(m) for m in range(257, 321))
@@ -34,7 +35,7 @@ def test_arithmetic_follows_m():
 def test_bounds(device):
     bounds = {m: bucket_bound(m, device) for m in range(2, 9000)}
     assert all(m <= bound == bucket_bound(bound, device) <= 2 * m for m, bound in bounds.items())
-    assert bounds[511] < 512 and len(set(bounds.values())) < 100
+    assert bounds[511] < 512 and len(set(bounds.values())) < 130
 
 
 def check_bucket(device, rows, a, b, n=72, k=272):
@@ -64,7 +65,46 @@ def test_both_ends_of_a_bucket_on_the_cpu(a, b):
 
 @pytest.mark.parametrize(("a", "b"), PAIRS)
 def test_both_ends_of_a_bucket_on_hopper(hopper, a, b):
-    check_bucket(hopper, (129,) if hopper.startswith("sim") else (9, 17, 129, 160, 897, 1023), a, b)
+    check_bucket(hopper, (129,) if hopper.startswith("sim") else (9, 17, 129, 160, 993, 1023), a, b)
+
+
+def test_choices_are_those_of_the_bound():
+    """Fewer rows would otherwise get more slices of K than the workspace has room for."""
+    with pytest.raises(TypeError, match="would grow"):
+        132 // Dynamic(48)
+    w = integers(1536, 128, dtype="float32")
+    low, high = (
+        ag.explain(integers(m, 1536, dtype="float32"), w, device="sim:sm_90") for m in (641, 672)
+    )
+    assert "split" in low.name and low.launches[0].blocks <= high.launches[0].blocks
+    assert bind([low.launches[-1].arguments["slices"]])({"m": 641})[0] * 672 * 512 == low.workspace
+
+
+def test_fewer_threads_do_not_widen_a_task():
+    threads = ag.get_num_threads()
+    ag.set_num_threads(4)
+    try:
+        check_bucket("cpu", (4097,), "mxfp8", "mxfp8", n=5, k=2)
+    finally:
+        ag.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim:sm_80", "sim:sm_90", "sim:gfx950"])
+@pytest.mark.parametrize(("a", "b"), PAIRS)
+def test_every_planner_takes_a_bucket(device, a, b):
+    def operand(kind, *shape):
+        return (
+            ag.quantize(integers(*shape), kind)
+            if kind in ag.FORMATS
+            else integers(*shape, dtype=kind)
+        )
+
+    for m, n, groups in product((9, 100, 700), (8, 300), ((), (3,))):
+        options = {"group_sizes": [1, 2, 3]} if groups else {}
+        x, w = operand(a, m, 512), operand(b, *groups, n, 512).mT
+        for plan in ag.solutions(x, w, out_dtype="bfloat16", device=device, **options):
+            arguments = plan.launches[-1].arguments
+            assert any(isinstance(arguments[name], Dynamic) for name in "mn"), plan
 
 
 def test_a_new_m_is_not_planned(monkeypatch):

@@ -19,6 +19,7 @@ from anygemm.lang.threads import from_lane, lane, running_totals, uniform
 from anygemm.lang.trace import current
 from anygemm.lang.types import i32, i64
 from anygemm.lang.values import Index, Value, ceil_div, clamp, constant, maximum, minimum, where
+from anygemm.problem.dynamic import tiles_along
 from anygemm.problem.gemm import Problem, ProblemKind
 from anygemm.problem.layout import PANEL, Exponents
 from anygemm.problem.operand import Arguments, DenseKind, Kind
@@ -32,7 +33,7 @@ GROUP_M = 8
 
 
 def count_tiles(problem: Problem, rows: int, columns: int) -> int:
-    return _tiles_down(problem, rows) * ceil_div(problem.n, columns) * _matrices(problem)
+    return _tiles_down(problem, rows) * tiles_along(problem.n, columns) * _matrices(problem)
 
 
 def tile_arguments(problem: Problem, rows: int, columns: int, name: str = "tiles") -> Arguments:
@@ -40,7 +41,7 @@ def tile_arguments(problem: Problem, rows: int, columns: int, name: str = "tiles
     count = count_tiles(problem, rows, columns)
     if count >= 1 << 31:
         raise ValueError(f"the result has too many tiles ({count}); split the batch")
-    down, across = _tiles_down(problem, rows), ceil_div(problem.n, columns)
+    down, across = _tiles_down(problem, rows), tiles_along(problem.n, columns)
     return {name: count, f"{name}_down": down, f"{name}_across": across}
 
 
@@ -50,11 +51,11 @@ def _matrices(problem: Problem) -> int:
 
 def _tiles_down(problem: Problem, rows: int) -> int:
     if not problem.sizes:
-        return ceil_div(problem.m, rows)
+        return tiles_along(problem.m, rows)
     # Each group that has rows, and the spare rows, may end in a tile of their own.
     groups = min(problem.batch[0] + 1, problem.m)
     padded = problem.m + groups * (_row_alignment(problem.a.kind) - 1)
-    return (padded + groups * (rows - 1)) // rows
+    return tiles_along(padded + (groups - 1) * (rows - 1), rows)
 
 
 def _row_alignment(a: Kind) -> int:

@@ -41,6 +41,8 @@ def _operator(name: str, sign: str, order: int) -> Callable[[Dynamic, Any], Any]
         if not all(isinstance(x, int) for x in pair):
             return NotImplemented
         left, right = pair[::order]
+        if sign == "//" and isinstance(right, Dynamic):
+            raise TypeError("this would grow as M falls, past whatever was checked at the bound")
         multiples = [getattr(x, "multiple", x) for x in (left, right)]
         multiple = math.prod(multiples) if sign == "*" else math.gcd(*multiples)
         formula = sign.join(getattr(x, "formula", str(x)) for x in (left, right))
@@ -55,6 +57,14 @@ for _name, _sign in {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "lshi
     setattr(Dynamic, f"__r{_name}__", _operator(_name, _sign, -1))
 
 
+def tiles_along(extent: int, size: int) -> int:
+    """Counts the tiles along an axis. It is the one division whose divisor may depend on M."""
+    last = extent + (size - 1)
+    if not isinstance(size, Dynamic) or not isinstance(last, Dynamic):
+        return last // size
+    return Dynamic(int(last) // int(size), f"({last.formula}//{size.formula})")
+
+
 def is_multiple(number: int, of: int) -> bool:
     """Whether `of` divides the number at every M."""
     return getattr(number, "multiple", number) % of == 0
@@ -62,9 +72,11 @@ def is_multiple(number: int, of: int) -> bool:
 
 def bucket_bound(m: int, device: str) -> int:
     """Gives the greatest M of this one's bucket. There are at least four to an octave."""
-    step = 1 << max((m - 1).bit_length() - 3, 0)
-    if device != "cpu":
-        step = min(step, 128) if m <= 16 or step > 16 else 16
+    octave = 1 << (m - 1).bit_length()
+    step = max(octave // 8, 1)
+    if device != "cpu" and m > 16:
+        # The best tile turns on how the tiles fill the SMs, and tall tiles are multiples of 32.
+        step = 16 if m <= 128 else min(max(octave // 32, 32), 128)
     bound = m + -m % step
     # From 512 rows on, NVIDIA prefers FP8 tensor cores, which add less exactly.
     return min(bound, 511) if m < 512 else bound

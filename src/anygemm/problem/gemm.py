@@ -107,8 +107,8 @@ class Problem:
 
     @property
     def rows_together(self) -> int:
-        """About how many rows of a meet the same b."""
-        return -(-self.m // min(self.batch[0], self.m)) if self.sizes else self.m
+        """About how many rows of A meet the same B, at the bucket's bound."""
+        return -(-int(self.m) // min(self.batch[0], int(self.m))) if self.sizes else int(self.m)
 
     def __str__(self) -> str:
         m, n, k = self.m, self.b.shape[-2], self.a.shape[-1]

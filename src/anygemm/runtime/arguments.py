@@ -21,7 +21,7 @@ class Derived(NamedTuple):
     """An argument that a function works out at each call."""
 
     function: Callable[..., Any]
-    inputs: tuple[Given, ...]
+    inputs: tuple[Any, ...]
 
 
 def is_late(value: Any) -> bool:
@@ -40,6 +40,8 @@ def bind(values: Iterable[Any]) -> Callable[[Bindings], tuple[Any, ...]]:
             return f"{formula(value.function)}({', '.join(map(formula, value.inputs))})"
         if isinstance(value, Given | Dynamic):
             return value.formula if isinstance(value, Dynamic) else f"given[{value.name!r}]"
+        if type(value) is int:
+            return str(value)
         constants[name := f"constant{len(constants)}"] = value
         return name
 

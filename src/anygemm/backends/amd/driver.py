@@ -25,7 +25,7 @@ from anygemm.backends.amd.probe import NAMES, Probe, one_wave
 from anygemm.backends.gpu.backend import GpuBackend
 from anygemm.backends.gpu.vendor import Function, Parameters, Runtime, VendorDriver
 from anygemm.lang import Kernel
-from anygemm.runtime.arguments import Bindings, Launcher, Signature, bind
+from anygemm.runtime.arguments import Bindings, Launcher, Signature
 from anygemm.runtime.plan import KernelKey, Launch
 
 # hipDeviceProp_t as it has stood since ROCm 6: the name, the CU count and the target.
@@ -115,13 +115,13 @@ class HipDriver(VendorDriver):
         if launch.blocks * function.threads >= 1 << 32:
             raise ValueError("HIP launches fewer than 2**32 threads at once; split the operands")
         # LDS is declared in the code object, so none is asked for here.
-        sizes = bind([launch.blocks, 1, 1, function.threads, 1, 1, 0])
-        parameters = Parameters(signature, launch.arguments)
+        sizes = 1, 1, function.threads, 1, 1, 0
+        parameters = Parameters(signature, launch.arguments, launch.blocks)
 
         def start(given: Bindings, stream: int) -> None:
             with parameters.lock, self._current():
-                parameters.fill(given)
-                arguments = *sizes(given), c_void_p(stream), parameters.pointers, None
+                blocks = parameters.fill(given)[0]
+                arguments = blocks, *sizes, c_void_p(stream), parameters.pointers, None
                 self._call("ModuleLaunchKernel", function.handle, *arguments)
                 if stream and not function.is_captured:
                     self._keep_if_captured(function, stream)

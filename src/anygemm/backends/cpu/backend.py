@@ -22,7 +22,7 @@ from anygemm.lang import Kernel, argument, block, ceil_div, i64, llvm, loop, min
 from anygemm.problem.gemm import Problem
 from anygemm.problem.layout import PANEL, Layout
 from anygemm.problem.operand import Arguments
-from anygemm.runtime.arguments import Bindings, Launcher, bind
+from anygemm.runtime.arguments import Bindings, Derived, Launcher, bind
 from anygemm.runtime.compile import KernelCache
 from anygemm.runtime.plan import KernelKey, Launch, Plan
 
@@ -74,15 +74,19 @@ class CpuBackend(Backend):
 
     def launcher(self, launch: Launch) -> Launcher:
         function, signature = _kernels.get(launch.key)
-        values, pack = bind(launch.arguments[x] for x in signature.codes), signature.packer.pack
-        sizes, run = (
-            bind([launch.blocks, launch.arguments.get("threads", self.threads)]),
-            self._pool.run,
-        )
+        packed = Derived(signature.packer.pack, tuple(launch.arguments[x] for x in signature.codes))
+        late = bind([launch.blocks, launch.arguments.get("threads", self.threads), packed])
+        run = self._pool.run
 
         def start(given: Bindings, stream: int) -> None:
-            tasks, threads = sizes(given)
-            run(function.address, tasks, min(max(threads, 1), tasks), pack(*values(given)), stream)
+            tasks, threads, arguments = late(given)
+            run(
+                function.address,
+                tasks,
+                tasks if tasks < threads else threads or 1,
+                arguments,
+                stream,
+            )
 
         return start
 

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import count, groupby, product, takewhile
+from itertools import groupby, product
 from typing import Any, Generic, TypeVar
 
 from anygemm.backends.cpu import tasks
@@ -88,8 +88,9 @@ def _task_shape(problem: Problem, mr: int, threads: int) -> tuple[int, int]:
     """Picks the shape that finishes soonest, counting the packing that smaller tasks repeat."""
 
     def sides(extent: int, limit: int, multiple: int) -> list[int]:
-        cuts = (ceil_div(extent, limit) + i for i in takewhile(lambda i: i < threads, count()))
-        return [side for side, _ in groupby(round_up(ceil_div(extent, n), multiple) for n in cuts)]
+        fewest = ceil_div(extent, limit)
+        found = (round_up(ceil_div(extent, n), multiple) for n in range(fewest, fewest + threads))
+        return [side for side, _ in groupby(found)]
 
     def time(shape: tuple[int, int]) -> tuple[int, int, int]:
         rounds = ceil_div(count_tiles(problem, *shape), threads)

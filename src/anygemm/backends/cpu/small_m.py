@@ -47,7 +47,7 @@ def is_preferred(cpu: Cpu, problem: Problem) -> bool:
 def plan(cpu: Cpu, problem: Problem, max_threads: int) -> Plan:
     problem, lanes = _weights_as_b(problem), cpu.lanes(f32)
     rows, threads = (
-        int(min(problem.rows_together, BLOCK_M)),
+        min(problem.rows_together, BLOCK_M),
         tasks.useful_threads(problem, max_threads),
     )
     mr, vectors = min(MICROTILES[cpu.registers], key=lambda s: ceil_div(rows, s[0]) * (s[0] + 3))

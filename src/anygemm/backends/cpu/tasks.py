@@ -46,7 +46,7 @@ def fast_dequants(problem: Problem) -> Dequants | None:
 
 def useful_threads(problem: Problem, max_threads: int) -> int:
     matrices = 1 if problem.sizes else math.prod(problem.batch)
-    sides = problem.m, problem.n, problem.split_length or problem.k
+    sides = int(problem.m), int(problem.n), problem.split_length or problem.k
     work = matrices * math.prod(side + PACKING_COST for side in sides)
     return max(min(max_threads, work // MIN_WORK_PER_THREAD), 1)
 

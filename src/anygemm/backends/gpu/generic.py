@@ -115,7 +115,7 @@ def can_rebase(gpu: Gpu, problem: Problem) -> bool:
 
 def splits_to_fill(gpu: Gpu, problem: Problem, shape: tuple[int, int]) -> int:
     """Gives the number of split-K slices that puts idle SMs to work."""
-    sms_per_tile = gpu.sm_count // count_tiles(problem, *shape)
+    sms_per_tile = gpu.sm_count // int(count_tiles(problem, *shape))
     wanted = min(2 * sms_per_tile, problem.k // MIN_SLICE_K, 64) if sms_per_tile > 1 else 1
     return wanted if wanted > 1 and split_k.can_split(problem, wanted) else 1
 

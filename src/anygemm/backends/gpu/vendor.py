@@ -15,7 +15,7 @@ from typing import Any, ClassVar, NamedTuple
 from anygemm.backends.gpu.driver import Driver
 from anygemm.lang import Kernel
 from anygemm.problem.operand import Arguments
-from anygemm.runtime.arguments import Bindings, Signature, bind, is_late
+from anygemm.runtime.arguments import Derived, Signature, bind, is_late
 from anygemm.runtime.compile import KernelCache
 
 _NO_TIMING = _OUT_OF_MEMORY = _RELAXED_CAPTURE = 2
@@ -56,7 +56,7 @@ class Function:
 class Parameters:
     """A launch's arguments, and a pointer to each. Hold the lock from `fill` to the launch."""
 
-    def __init__(self, signature: Signature, arguments: Arguments) -> None:
+    def __init__(self, signature: Signature, arguments: Arguments, blocks: int) -> None:
         codes = signature.codes.items()
         late = Signature({name: code for name, code in codes if is_late(arguments[name])})
         fixed = Signature({name: code for name, code in codes if name not in late.codes})
@@ -69,9 +69,9 @@ class Parameters:
         }
         self.pointers = (c_void_p * len(places))(*(places[name] for name in signature.codes))
         self.lock = threading.Lock()
-        values, pack = bind(arguments[name] for name in late.codes), late.packer.pack_into
-        block = self._blocks[0]
-        self.fill: Callable[[Bindings], None] = lambda given: pack(block, 0, *values(given))
+        values = (arguments[name] for name in late.codes)
+        self.fill = bind([blocks, Derived(late.packer.pack_into, (self._blocks[0], 0, *values))])
+        """Packs one call's arguments. The first of its results is that call's grid."""
 
 
 class VendorDriver(Driver):

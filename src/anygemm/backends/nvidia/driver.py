@@ -113,7 +113,7 @@ class CudaDriver(VendorDriver):
         maps = {
             k: self._encoder(x) for k, x in launch.arguments.items() if isinstance(x, TensorMap)
         }
-        parameters, grid = Parameters(signature, launch.arguments | maps), bind([launch.blocks])
+        parameters = Parameters(signature, launch.arguments | maps, launch.blocks)
         configuration = _configuration(launch, function)
         arguments = byref(configuration), function.handle, parameters.pointers, None
         launch_kernel, find_context = library.cuLaunchKernelEx, library.cuCtxGetCurrent
@@ -122,8 +122,8 @@ class CudaDriver(VendorDriver):
 
         def start(given: Bindings, stream: int) -> None:
             with parameters.lock:
-                parameters.fill(given)
-                (configuration.blocks,), configuration.stream = grid(given), stream
+                configuration.blocks = parameters.fill(given)[0]
+                configuration.stream = stream
                 find_context(into_found)
                 if found.value == context or (found.value and self._is_in_green_context()):
                     status = launch_kernel(*arguments)

@@ -1,9 +1,12 @@
 """Block-scaled A times block-scaled B, on the MFMA or WMMA that takes codes and scales as they are.
 
-A panel is already in the order of its fragments, so it is copied into LDS unchanged, by a
-buffer that ends where the panel does. There are two stages: an iteration issues the loads of one,
-multiplies the other, then waits for its loads and at a barrier. gfx950 loads straight into LDS,
-and gfx1250 through registers. The epilogue goes through LDS, a band of rows at a time.
+Load      A panel is already in the order of its fragments, so its codes and scales are copied
+          into LDS unchanged, by a buffer that ends where the panel does. gfx950 loads straight
+          into LDS, and gfx1250 through registers.
+Multiply  An iteration issues the loads of one of two stages, and multiplies the other. The
+          last iteration's loads are not used.
+Wait      It then waits for its loads, and at a barrier.
+Store     Through LDS, a band of rows at a time.
 """
 
 from __future__ import annotations

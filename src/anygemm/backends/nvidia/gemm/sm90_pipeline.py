@@ -68,7 +68,7 @@ class Pipeline:
 
     @contextmanager
     def producer(self, gemm: Gemm, consumer_registers: int) -> Iterator[Work]:
-        """Runs its body for each of this block's tiles, in lane 0 of the first non-consumer warp."""
+        """Runs its body for each of the block's tiles, in lane 0 of the first non-consumer warp."""
         config = self.config
         # A cluster's epilogue lays the accumulators over the stages.
         with shared_scope() if config.cluster_k > 1 else nullcontext():
@@ -88,7 +88,7 @@ class Pipeline:
 
     @contextmanager
     def consumers(self, gemm: Gemm) -> Iterator[Work]:
-        """Runs its body for the same tiles, and then drains the stores. It must follow `producer`."""
+        """Runs its body for the same tiles, then drains the stores. It must follow `producer`."""
         with otherwise():
             if self.config.blocks_per_sm == 1:
                 wgmma.setmaxnreg(self._registers, more=True)

@@ -198,8 +198,9 @@ def rows_at_a_time(backend: GpuBackend, problem: Problem) -> int:
         return problem.m
     block_rows = a.layout.format.block_rows if isinstance(a, Packed) else 1
     multiple = math.lcm(256, PANEL * (block_rows % MAX_EXTENT or 1))
-    most = max(MAX_WORKSPACE // (inputs.workspace // problem.m) // multiple, 1) * multiple
-    return round_up(ceil_div(problem.m, ceil_div(problem.m, most)), multiple)
+    m = int(problem.m)
+    most = max(MAX_WORKSPACE // (inputs.workspace // m) // multiple, 1) * multiple
+    return round_up(ceil_div(m, ceil_div(m, int(most))), multiple)
 
 
 def _plan(inputs: Inputs, config: Config, problem: Problem) -> Plan:
