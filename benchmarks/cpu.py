@@ -24,7 +24,7 @@ from anygemm.bench import (
     race,
     use_threads,
 )
-from anygemm.bench.workload import Operands
+from anygemm.bench.workload import WorkloadData
 
 FORMATS = ("mxfp4", "nvfp4", "mxfp6", "mxfp8")
 
@@ -51,7 +51,7 @@ def other_types():
             Workload(1024, 1024, 1024, type, type, "rr"),
             Workload(1024, 1024, 1024, layouts="rr"),
         )
-        operands = [Operands(workload, "cpu") for workload in workloads]
+        operands = [WorkloadData(workload, "cpu") for workload in workloads]
         rivals = {
             name: x.ours(False)["anygemm"]
             for name, x in zip(("anygemm", "own float32"), operands, strict=True)

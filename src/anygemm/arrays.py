@@ -76,7 +76,7 @@ class Library(ABC):
     name: str
     mutable = True
     waits = False
-    """It has no stream to order work on, so a call returns only when its result is there."""
+    """Whether it has no stream to order work on, so that a call must wait for its result."""
 
     @abstractmethod
     def view(self, array: Any) -> View: ...

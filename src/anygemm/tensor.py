@@ -105,7 +105,7 @@ class QuantizedTensor:
     def __torch_function__(
         cls, function: Any, types: Any, arguments: Any, options: Any = None
     ) -> Any:
-        """For modules that use a layer's weight themselves."""
+        """Serves the modules that multiply by a layer's weight themselves."""
         if function.__name__ == "matmul" and not options:
             return _gemm()(*arguments)
         if function.__name__ != "linear":
@@ -126,22 +126,22 @@ class QuantizedTensor:
         return self
 
     def dequantize(self, dtype: Any = np.float32) -> Any:
-        """Each value, rounded once."""
+        """Gives each value, rounded once."""
         dtype = as_dtype(dtype, "dtype")
         if dtype not in dtypes.FLOATS:
             raise TypeError(f"dtype is {dtype}; choose one of {listed(dtypes.FLOATS)}")
         return self._context.deliver(self._read(conversions.dequantize, self.shape, dtype))
 
     def codes(self) -> Any:
-        """A byte for each element."""
+        """Gives a byte for each element."""
         return self._delivered(self.format.planes[0])
 
     def packed(self) -> Any:
-        """The codes as `pack` gives them."""
+        """Gives the codes as a bit stream, as `pack` does."""
         return self._context.deliver(self._bit_stream())
 
     def scales(self) -> Any:
-        """Bytes or float32s, one for each block."""
+        """Gives a byte or a float32 for each block."""
         return self._delivered(self.format.planes[1])
 
     @property
@@ -158,7 +158,7 @@ class QuantizedTensor:
         return _assemble(context, planes, self.format, self.axis)
 
     def __getitem__(self, index: Any) -> QuantizedTensor:
-        """By integers and slices. Whole matrices are shared; parts of them are copied."""
+        """Takes integers and slices. Whole matrices are shared; parts of them are copied."""
         *batch, rows, columns = full_index(index, self.shape, self._matrices.shape)
         matrices = self._matrices
         sides = [as_range(pick, n) for pick, n in zip(batch, matrices.batch, strict=True)]
@@ -196,7 +196,7 @@ class QuantizedTensor:
         *,
         axis: int = -1,
     ) -> QuantizedTensor:
-        """As `from_codes`, for what `packed` gives."""
+        """Does as `from_codes` does, with the bit stream that `packed` gives."""
         format, shape = as_format(format), tuple(map(operator.index, shape))
         held, bits = _as_bytes(view(data, "data"), "data", 8), format.element.bits
         if not shape or min(shape) < 0:

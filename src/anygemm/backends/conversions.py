@@ -28,7 +28,7 @@ from anygemm.runtime.plan import Launch, Plan
 _HEADER_WORDS = 2
 
 
-class Conversion:
+class Converter:
     """Makes launches from `x` to `y`, of which one is quantized, in its stored orientation."""
 
     def __init__(self, backend: Backend, x: Operand, y: Operand) -> None:
@@ -68,7 +68,7 @@ class Conversion:
 def quantize(backend: Backend, x: Dense, y: Packed, rule: str | None) -> Plan:
     if 0 in y.shape:
         return Plan("quantize", "", (clear(backend, y.base, y.nbytes // 4),))
-    conversion, format = Conversion(backend, x, y), y.layout.format
+    conversion, format = Converter(backend, x, y), y.layout.format
     words = int(format.tensor_scale)
     conversion.arguments |= {"workspace": Given("workspace"), "workspace_words": words}
     if faster := backend.quantizer(
@@ -91,7 +91,7 @@ def quantize(backend: Backend, x: Dense, y: Packed, rule: str | None) -> Plan:
     return Plan("quantize", "", (*clears, *launches), 8 * words * conversion.matrices)
 
 
-def _choose_scales(conversion: Conversion, rule: str | None) -> Iterator[Launch]:
+def _choose_scales(conversion: Converter, rule: str | None) -> Iterator[Launch]:
     format = conversion.layout.format
     granules = conversion.shape[0] * ceil_div(conversion.shape[1], quantizing.granule(format))
     yield conversion.each(granules, quantizing.measure_blocks, rule)
@@ -109,7 +109,7 @@ def store_planes(backend: Backend, planes: dict[Plane, Dense], y: Packed) -> lis
         if plane.block is None:
             launches.append(copy(backend, x, _per_matrix(y, plane)))
             continue
-        conversion = Conversion(backend, x, y)
+        conversion = Converter(backend, x, y)
         if plane.name == "codes":
             launches.append(conversion.each_frag(convert.store_codes))
         else:
@@ -122,7 +122,7 @@ def store_planes(backend: Backend, planes: dict[Plane, Dense], y: Packed) -> lis
 def load_plane(backend: Backend, x: Packed, y: Dense, plane: Plane) -> Launch:
     if plane.block is None:
         return copy(backend, _per_matrix(x, plane), y)
-    conversion = Conversion(backend, x, y)
+    conversion = Converter(backend, x, y)
     if plane.name == "codes":
         return conversion.each_frag(convert.load_codes)
     return conversion.each(math.prod(conversion.grid), convert.load_scales)
@@ -131,7 +131,7 @@ def load_plane(backend: Backend, x: Packed, y: Dense, plane: Plane) -> Launch:
 def dequantize(
     backend: Backend, x: Packed, y: Dense, block_scales: bool = True, tensor_scale: bool = True
 ) -> Launch:
-    return Conversion(backend, x, y).each_frag(convert.dequantize, block_scales, tensor_scale)
+    return Converter(backend, x, y).each_frag(convert.dequantize, block_scales, tensor_scale)
 
 
 def _per_matrix(x: Packed, plane: Plane) -> Dense:

@@ -60,17 +60,17 @@ def split_k(
         "slices": acc.shape[0],
     }
     add = backend.each(
-        count_tiles(problem, *shape), add_pieces, (problem.kind, acc.kind), arguments
+        count_tiles(problem, *shape), add_slices, (problem.kind, acc.kind), arguments
     )
     return Plan(
         f"{inner.name} split {splits}",
-        f"{inner.summary}; K in {acc.shape[0]} pieces, added in order",
+        f"{inner.summary}; K in {acc.shape[0]} slices, added in order",
         (*inner.launches, add),
         taken + math.prod(acc.shape) * acc.dtype.itemsize,
     )
 
 
-def add_pieces(work: Value, kind: ProblemKind, partials_kind: DenseKind) -> None:
+def add_slices(work: Value, kind: ProblemKind, partials_kind: DenseKind) -> None:
     gemm = Gemm(kind, FALLBACK)
     tile = gemm.tile(work.to(i32), *_vector_shape(kind))
     epilogue, type = tile.epilogue(), PART_TYPES[kind.acc_dtype]

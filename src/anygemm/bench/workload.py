@@ -59,7 +59,7 @@ class Workload:
         return ", ".join([f"{self.a} x {self.b}", sizes, *notes, *["bias"] * self.bias])
 
 
-class Operands:
+class WorkloadData:
     """A workload's random operands on a device. Peers get them dequantized to `peer_type`."""
 
     def __init__(self, workload: Workload, device: str) -> None:
@@ -173,7 +173,7 @@ class Operands:
         return self._like(operand.dequantize(self.peer_type), which) if is_quantized else operand
 
 
-MorePeers = Callable[[Operands], dict[str, Rival]]
+MorePeers = Callable[[WorkloadData], dict[str, Rival]]
 
 
 def measure(
@@ -182,7 +182,7 @@ def measure(
     every_solution: bool = False,
     more_peers: Iterable[MorePeers] = (),
 ) -> Result:
-    operands = Operands(workload, device_name(device))
+    operands = WorkloadData(workload, device_name(device))
     rivals = operands.ours(every_solution) | operands.peers()
     for find in more_peers:
         rivals |= find(operands)

@@ -23,9 +23,9 @@ CONFIG = {"layout": "anygemm"}
 """A model's `quantization_config`. transformers refuses one that has no `quant_method`; given a
 method that it does not know, it would go on with random weights."""
 UNUSED = "anygemm_unused"
-"""In a file's metadata: the tensors that the model had no use for before it was quantized."""
+"""This metadata lists the tensors that the model had no use for before it was quantized."""
 MODULE_NAMES = "anygemm_module_names"
-"""In a file's metadata: its tensors are named as the model's modules are, not as its files were."""
+"""This metadata says that tensors are named as the model's modules are, not as its files were."""
 MARK = ".anygemm."
 """Between a tensor's name and its part's."""
 MAX_DESCRIPTION_BYTES = 4096

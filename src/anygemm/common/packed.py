@@ -95,7 +95,7 @@ class PackedMatrix:
         return panel + index
 
     def scales_from(self, row: Value, column: Index) -> tuple[Pointer, Value]:
-        """As `codes_from`, for byte scales on blocks that fit a tile's row."""
+        """Does as `codes_from` does, for byte scales on blocks that fit a tile's row."""
         blocks = as_value(column // self.format.block_length)
         left = self._size("scales_panel") - blocks.to(i64) * PANEL
         return self.scale_pointer(row // PANEL * PANEL, blocks), where(row < self.shape[0], left, 0)

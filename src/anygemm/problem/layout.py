@@ -29,7 +29,7 @@ from anygemm.formats.format import Plane
 
 PANEL = 16
 HEADER_BYTES = 128
-"""It starts with the range of the scales' exponents: see `Exponents`."""
+"""The header starts with the range of the scales' exponents: see `Exponents`."""
 
 
 class Exponents(NamedTuple):
@@ -51,7 +51,7 @@ NOT_FINITE = 1024
 """The `high` of a tensor that holds a NaN or an infinity."""
 
 
-class Region(NamedTuple):
+class PlaneRegion(NamedTuple):
     """Where a plane starts in its matrix, and the size of one of its panels, in bytes."""
 
     plane: Plane
@@ -60,7 +60,7 @@ class Region(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    regions: tuple[Region, ...]
+    regions: tuple[PlaneRegion, ...]
     matrix: int
     """The bytes of all planes."""
 
@@ -142,7 +142,7 @@ class Layout:
         regions, end = [], 0
         for plane in self.format.planes:
             down, across = self.padded(plane, rows, columns) if plane.block else (0, 0)
-            regions.append(Region(plane, end, across * (PANEL * plane.bits // 8)))
+            regions.append(PlaneRegion(plane, end, across * (PANEL * plane.bits // 8)))
             end += down // PANEL * regions[-1].panel if plane.block else plane.bits // 8
         return Geometry(tuple(regions), _round_up(end, HEADER_BYTES))
 

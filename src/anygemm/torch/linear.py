@@ -24,11 +24,11 @@ class Linear(nn.Linear):  # type: ignore[misc]
     """
 
     _dtype = torch.float32
-    """That of the dense weight that it stands for."""
+    """The type of the dense weight that it stands for."""
     _stays_float32 = False
-    """Its results would overflow the 16 bits that the rest of its model has."""
+    """Whether its results would overflow the 16 bits that the rest of its model has."""
     _saves_transposed = False
-    """It stands for GPT-2's kind of layer, whose dense weight is [K, N] in a file."""
+    """Whether it stands for GPT-2's kind of layer, whose dense weight is [K, N] in a file."""
     _is_hf_initialized = True
 
     def __init__(
@@ -61,7 +61,7 @@ class Linear(nn.Linear):  # type: ignore[misc]
         rule: str | None = None,
         activations: str | Format | None = None,
     ) -> Self:
-        """It shares the layer's bias."""
+        """Quantizes a layer's weight into a new layer, which shares its bias."""
         made = cls(quantize(layer.weight, format, rule=rule), layer.bias, activations=activations)
         made._dtype = layer.weight.dtype
         return made.train(layer.training)  # type: ignore[no-any-return]
@@ -99,7 +99,7 @@ class Linear(nn.Linear):  # type: ignore[misc]
         return self._weight.dequantize(self._dtype)
 
     def become_dense(self, values: Tensor) -> None:
-        """In place, so that whatever holds this layer sees the change."""
+        """Turns into a dense layer in place, so that whatever holds this one sees the change."""
         kind = DenseExperts if self._has_experts else TransposedLinear
         for name in ("_weight", "_data", "_layout"):
             delattr(self, name)

@@ -134,7 +134,7 @@ def from_description(text: str, buffer: View) -> QuantizedTensor:
 
 @lru_cache(maxsize=4096)
 def _weight_at(text: str, pointer: int, device: Any, size: int, header: Any) -> QuantizedTensor:
-    """It does not own its bytes, so this cache keeps no weights alive."""
+    """Gives a tensor that does not own its bytes, so that this cache keeps no weights alive."""
     spec = replace(TORCH.view(torch.empty(0, dtype=torch.uint8, device=device)).spec, shape=(size,))
     return from_description(text, View(spec, pointer, None))
 

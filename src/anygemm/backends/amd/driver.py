@@ -23,7 +23,7 @@ from anygemm.backends.amd.code_object import code_object
 from anygemm.backends.amd.isa.matrix import Matrix
 from anygemm.backends.amd.probe import NAMES, Probe, one_wave
 from anygemm.backends.gpu.backend import GpuBackend
-from anygemm.backends.gpu.vendor import Function, Parameters, Runtime, VendorDriver
+from anygemm.backends.gpu.vendor import GpuKernel, Parameters, Runtime, VendorDriver
 from anygemm.lang import Kernel
 from anygemm.runtime.arguments import Bindings, Launcher, Signature
 from anygemm.runtime.plan import KernelKey, Launch
@@ -93,7 +93,7 @@ class HipDriver(VendorDriver):
         self.name = f"{_text(name)} ({self.gpu.target.name})"
         self._check = cache(self._probe)
         self._probe_memory = cache(self.allocate)
-        self._probes: list[Function] = []
+        self._probes: list[GpuKernel] = []
         self._loading = threading.Lock()
 
     def launcher(self, launch: Launch) -> Launcher:
@@ -111,7 +111,7 @@ class HipDriver(VendorDriver):
         finally:
             self._call("SetDevice", before)
 
-    def _launcher(self, function: Function, signature: Signature, launch: Launch) -> Launcher:
+    def _launcher(self, function: GpuKernel, signature: Signature, launch: Launch) -> Launcher:
         if launch.blocks * function.threads >= 1 << 32:
             raise ValueError("HIP launches fewer than 2**32 threads at once; split the operands")
         # LDS is declared in the code object, so none is asked for here.
@@ -128,7 +128,7 @@ class HipDriver(VendorDriver):
 
         return start
 
-    def _load(self, kernel: Kernel) -> Function:
+    def _load(self, kernel: Kernel) -> GpuKernel:
         settings = (op.detail.settings for op in kernel.walk() if op.name == "instruction")
         with self._beside_any_capture(), self._loading:
             for mma in {x[0] for x in settings if x and isinstance(x[0], Matrix)}:

@@ -67,10 +67,10 @@ class CpuBackend(Backend):
         if conversion.layout.format.tensor_scale or not is_row_by_row(conversion.layout, rule):
             return []
         panels = matrices * ceil_div(arguments["rows"], PANEL)
-        pieces = panels * ceil_div(arguments["columns"], quantize.COLUMNS_PER_TASK)
+        tasks = panels * ceil_div(arguments["columns"], quantize.COLUMNS_PER_TASK)
         threads = min(self.threads, ceil_div(panels * PANEL * arguments["columns"], 1 << 16))
         key = KernelKey(quantize.quantize, (self.cpu, conversion, rule))
-        return [Launch(key, pieces, arguments | {"threads": threads})]
+        return [Launch(key, tasks, arguments | {"threads": threads})]
 
     def launcher(self, launch: Launch) -> Launcher:
         function, signature = _kernels.get(launch.key)

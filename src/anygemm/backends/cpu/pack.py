@@ -17,7 +17,7 @@ Pair = tuple[Value, Value]
 LINES_AHEAD = 2
 
 
-class Buffer(NamedTuple):
+class Scratch(NamedTuple):
     """Scratch with sides that are multiples of 32, since whole vectors and tiles are written."""
 
     at: Callable[[Index, Index], Pointer]
@@ -26,7 +26,7 @@ class Buffer(NamedTuple):
     vector: Type
 
 
-def pack(loader: Loader, origin: Pair, size: Pair, buffer: Buffer) -> None:
+def pack(loader: Loader, origin: Pair, size: Pair, buffer: Scratch) -> None:
     """Copies `size` rows and k from `origin`, with zeros for what lies outside the operand."""
     if isinstance(loader, PackedLoader):
         _dequantize_tiles(loader, origin, size, buffer)
@@ -48,7 +48,7 @@ def _prefetch(loader: DenseLoader, origin: Pair, place: tuple[Index, Index]) -> 
 
 
 def _copy_lines(
-    loader: DenseLoader, origin: Pair, start: tuple[Index, Index], stop: Pair, buffer: Buffer
+    loader: DenseLoader, origin: Pair, start: tuple[Index, Index], stop: Pair, buffer: Scratch
 ) -> None:
     axis, lanes = buffer.axis, buffer.vector.length
     with loop(start[1 - axis], stop[1 - axis]) as line, loop(start[axis], stop[axis], lanes) as at:
@@ -58,7 +58,7 @@ def _copy_lines(
         _prefetch(loader, origin, _pair(at, line + LINES_AHEAD, axis))
 
 
-def _transpose_squares(loader: DenseLoader, origin: Pair, size: Pair, buffer: Buffer) -> None:
+def _transpose_squares(loader: DenseLoader, origin: Pair, size: Pair, buffer: Scratch) -> None:
     axis, side = loader.axis, buffer.vector.length
     with loop(0, size[1 - axis], side) as across, loop(0, size[axis], side) as along:
         row, k = _pair(along, across, axis)
@@ -79,7 +79,7 @@ def _transpose_squares(loader: DenseLoader, origin: Pair, size: Pair, buffer: Bu
             _copy_lines(loader, origin, (row, k), stop, buffer)
 
 
-def _dequantize_tiles(loader: PackedLoader, origin: Pair, size: Pair, buffer: Buffer) -> None:
+def _dequantize_tiles(loader: PackedLoader, origin: Pair, size: Pair, buffer: Scratch) -> None:
     lanes, tile_k = buffer.vector.length, loader.matrix.layout.tile_k
     (top, left), (rows, columns) = loader.stored(*origin), loader.stored(*size)
     # Rounding a size up must not lead into a panel or a tile that is not there.

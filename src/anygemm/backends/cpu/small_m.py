@@ -13,7 +13,7 @@ from anygemm.backends.cpu import tasks
 from anygemm.backends.cpu.chip import Cpu
 from anygemm.backends.cpu.dequant import StoredTile
 from anygemm.backends.cpu.isa import CACHE_LINE, prefetch
-from anygemm.backends.cpu.pack import Buffer, pack
+from anygemm.backends.cpu.pack import Scratch, pack
 from anygemm.backends.cpu.tasks import NC, Config, Microtile, Task, fast_dequants
 from anygemm.common.loaders import PackedLoader
 from anygemm.common.scaling import Accumulator
@@ -69,7 +69,7 @@ def few_rows(cpu: Cpu, kind: ProblemKind, dequants: Dequants, config: Config) ->
     lanes, pitch = config.vector.length, config.kc + CACHE_LINE // f32.size
     with Kernel("few_rows", cpu.target) as kernel:
         scratch = shared(f32, BLOCK_M * pitch, align=CACHE_LINE)
-        a = Buffer(lambda row, k: scratch + (row * pitch + k), COLUMNS, config.vector)
+        a = Scratch(lambda row, k: scratch + (row * pitch + k), COLUMNS, config.vector)
         shape = BLOCK_M, argument("task_columns", i32)
         task = Task(Gemm(kind, dequants), shape, BLOCK_M, config)
         tile, b = task.tile, task.tile.b

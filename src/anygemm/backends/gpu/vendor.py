@@ -43,7 +43,7 @@ class Runtime(NamedTuple):
 
 
 @dataclass(eq=False)
-class Function:
+class GpuKernel:
     """A loaded kernel. It is unloaded when the last launcher that holds it goes."""
 
     handle: c_void_p
@@ -83,14 +83,14 @@ class VendorDriver(Driver):
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._kernels = runtime, KernelCache(self._load)
-        self._captured: list[Function] = []
+        self._captured: list[GpuKernel] = []
 
     @abstractmethod
     def _current(self) -> AbstractContextManager[None]:
         """Makes this device the thread's current one."""
 
     @abstractmethod
-    def _load(self, kernel: Kernel) -> Function: ...
+    def _load(self, kernel: Kernel) -> GpuKernel: ...
 
     def allocate(self, size: int) -> int:
         with self._owner():
@@ -122,11 +122,11 @@ class VendorDriver(Driver):
         """Enters the context that memory and modules belong to."""
         return self._current()
 
-    def _load_module(self, kernel: Kernel, image: bytes) -> Function:
+    def _load_module(self, kernel: Kernel, image: bytes) -> GpuKernel:
         with self._owner():
             module = self._result("ModuleLoadData", c_void_p, image)
             handle = self._result("ModuleGetFunction", c_void_p, module, kernel.name.encode())
-        function = Function(handle, kernel.threads, kernel.shared_bytes)
+        function = GpuKernel(handle, kernel.threads, kernel.shared_bytes)
         weakref.finalize(function, self._unload, module, image).atexit = False
         return function
 
@@ -135,7 +135,7 @@ class VendorDriver(Driver):
         with self._owner(), self._beside_any_capture():
             self._call("ModuleUnload", module)
 
-    def _keep_if_captured(self, function: Function, stream: int) -> None:
+    def _keep_if_captured(self, function: GpuKernel, stream: int) -> None:
         """A graph may run its kernels at any later time, so those are never unloaded."""
         status = c_int()
         getattr(self._runtime.library, f"{self.prefix}StreamIsCapturing")(

@@ -1,1 +1,1 @@
-"""NVIDIA GPUs from Ampere on: instructions, schedules and the driver."""
+"""NVIDIA GPUs from Ampere on: instructions, kernels and the driver."""

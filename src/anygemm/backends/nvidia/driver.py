@@ -11,7 +11,7 @@ from functools import cache, lru_cache
 from typing import ClassVar
 
 from anygemm.backends.gpu.backend import GpuBackend
-from anygemm.backends.gpu.vendor import Function, Parameters, Runtime, VendorDriver
+from anygemm.backends.gpu.vendor import GpuKernel, Parameters, Runtime, VendorDriver
 from anygemm.backends.nvidia.backend import NvidiaBackend
 from anygemm.backends.nvidia.chip import Nvidia
 from anygemm.backends.nvidia.ptx import pdl
@@ -156,7 +156,7 @@ class CudaDriver(VendorDriver):
         finally:
             self._result("CtxPopCurrent_v2", c_void_p)
 
-    def _load(self, kernel: Kernel) -> Function:
+    def _load(self, kernel: Kernel) -> GpuKernel:
         function = self._load_module(kernel, llvm.assembly(kernel).encode())
         with self._owner():
             self._call(
@@ -189,7 +189,7 @@ class CudaDriver(VendorDriver):
         return Derived(encode, (Given(map.base), *[Given("m")] * any(is_late(x) for x in numbers)))
 
 
-def _configuration(launch: Launch, function: Function) -> _Configuration:
+def _configuration(launch: Launch, function: GpuKernel) -> _Configuration:
     wanted = []
     # A kernel that does not wait for the one before it would race with it.
     if launch.pdl and function.has_pdl_wait:

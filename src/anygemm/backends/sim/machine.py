@@ -57,11 +57,11 @@ def simulate(
     with np.errstate(all="ignore"):
         for first in range(0, blocks, at_once):
             numbers = np.arange(first, min(first + at_once, blocks), dtype=np.int32)
-            Blocks(kernel, numbers, memory, models, cluster).run(arguments)
+            BlockBatch(kernel, numbers, memory, models, cluster).run(arguments)
 
 
 @dataclass(eq=False)
-class Blocks:
+class BlockBatch:
     """Some blocks of a grid, and what their waves share."""
 
     kernel: Kernel
@@ -109,7 +109,7 @@ class Wave:
 
     op: Op
 
-    def __init__(self, blocks: Blocks, number: int, arguments: Mapping[str, Any]) -> None:
+    def __init__(self, blocks: BlockBatch, number: int, arguments: Mapping[str, Any]) -> None:
         self.blocks, self.number = blocks, number
         self.shape = len(blocks.numbers), blocks.kernel.target.wave_size
         self.mask: Array = _EVERY_LANE

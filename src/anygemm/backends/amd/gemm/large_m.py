@@ -55,7 +55,7 @@ def plans(backend: Backend, gpu: Gpu, problem: Problem) -> Iterator[Plan]:
     block_m, block_k = 128 if problem.rows_together > 64 and has_room else 64, dequant.wave_k(mma)
     stages = min(gpu.smem_capacity // tile_bytes(mma.operand, (block_m, block_k), COLUMNS), 2)
     config = Config(block_m, block_k, stages, mma)
-    summary = f"weights decoded in registers, tiles of {block_m} x {BLOCK_N}, on {mma.name}"
+    summary = f"weights dequantized in registers, tiles of {block_m} x {BLOCK_N}, on {mma.name}"
 
     def plan(problem: Problem) -> Plan:
         key = KernelKey(many_rows, (gpu, problem.kind, (None, weights), config))

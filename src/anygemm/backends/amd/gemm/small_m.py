@@ -43,7 +43,7 @@ def plans(gpu: Gpu, problem: Problem) -> Iterator[Plan]:
     mma, weights = dequant.mma_and_dequant(gpu, problem)
     block_n = 2 * PANEL if count_tiles(problem, BLOCK_M, 2 * PANEL) >= gpu.sm_count else PANEL
     key = KernelKey(few_rows, (gpu, problem.kind, (None, weights), Config(block_n, mma)))
-    summary = f"weights decoded in registers, K over {WAVES} waves, on {mma.name}"
+    summary = f"weights dequantized in registers, K over {WAVES} waves, on {mma.name}"
     yield Plan("few_rows", summary, (gemm_launch(gpu, key, problem, (BLOCK_M, block_n)),))
 
 

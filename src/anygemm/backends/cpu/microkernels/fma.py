@@ -9,7 +9,7 @@ from __future__ import annotations
 from anygemm.backends.cpu.chip import Cpu
 from anygemm.backends.cpu.isa import CACHE_LINE, prefetch
 from anygemm.backends.cpu.loop import MC, Microkernel, Update, blocked_plan, row_major
-from anygemm.backends.cpu.pack import Buffer, Pair, pack
+from anygemm.backends.cpu.pack import Pair, Scratch, pack
 from anygemm.backends.cpu.tasks import NC, fast_dequants
 from anygemm.lang import COLUMNS, ROWS, Variable, f32, f64, fma, loop, minimum, shared, when
 from anygemm.problem.gemm import Problem
@@ -29,19 +29,19 @@ def plan(cpu: Cpu, problem: Problem, max_threads: int) -> Plan:
     return blocked_plan("tiled", cpu, row_major(problem), micro, max_threads)
 
 
-class Fma(Microkernel[Buffer]):
+class Fma(Microkernel[Scratch]):
     pack_a = pack_b = staticmethod(pack)
 
-    def begin_task(self) -> tuple[Buffer, Buffer]:
+    def begin_task(self) -> tuple[Scratch, Scratch]:
         nr, a_pitch, b_pitch = self.nr, self._padded(self.kc), self._padded(self.kc * self.nr)
         a = shared(self.vector.element, MC * a_pitch, align=CACHE_LINE)
         b = shared(self.vector.element, NC // nr * b_pitch, align=CACHE_LINE)
         return (
-            Buffer(lambda m, k: a + (m * a_pitch + k), COLUMNS, self.vector),
-            Buffer(lambda n, k: b + (n // nr * b_pitch + n % nr) + k * nr, ROWS, self.vector),
+            Scratch(lambda m, k: a + (m * a_pitch + k), COLUMNS, self.vector),
+            Scratch(lambda n, k: b + (n // nr * b_pitch + n % nr) + k * nr, ROWS, self.vector),
         )
 
-    def run(self, a: Buffer, b: Buffer, at: Pair, size: Pair, update: Update) -> None:
+    def run(self, a: Scratch, b: Scratch, at: Pair, size: Pair, update: Update) -> None:
         (i, j), (mc, kc), lanes = at, size, self.vector.length
         # Each microtile prefetches its share of the next micropanel of B.
         ahead = b.at(j + self.nr, i * self.kc // MC)
