@@ -15,6 +15,7 @@ import torch
 
 import anygemm as ag
 from anygemm.bench import Result, Rival, Timing, Workload, describe_machine, measure, race
+from anygemm.torch import Linear
 
 HAS_HUMMING = importlib.util.find_spec("humming") is not None
 if HAS_HUMMING:
@@ -170,7 +171,16 @@ def host():
         yield Result(f"host time, M = {m}", ag.explain(x[:m], quantized).name, 0, timings)
     host_times(calls, [x[:m] for m in range(16, 1025, 16)])  # This compiles each bucket's kernel.
     unseen = [x[:m] for m in torch.randperm(1024).tolist() if m > 16 and m % 16]
-    yield Result("host time, a new M", "", 0, host_times(calls, unseen))
+    yield Result("host time, a new M", "", 0, host_times(calls, unseen[::2]))
+    # cuBLAS's search at a new M leaves the CPU's caches cold for the call that follows it.
+    alone = host_times({"anygemm": calls["anygemm"]}, unseen[1::2])
+    yield Result("host time, a new M, alone", "", 0, alone)
+    layers = [Linear(quantized.T) for _ in range(16)]
+    for count in (1, 16):
+        model = torch.nn.Sequential(*layers[:count])
+        with torch.no_grad():
+            timings = host_times({"anygemm": torch.compile(model), "eager": model}, [x[:4]] * 500)
+        yield Result(f"host time, {count} compiled layers", "", 0, timings)
 
 
 SECTIONS = {

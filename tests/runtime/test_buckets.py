@@ -1,6 +1,7 @@
 """One plan serves every M of a bucket, and kernels that nobody uses are let go."""
 
 import gc
+import sys
 import weakref
 from itertools import product
 
@@ -11,6 +12,7 @@ from guard_pages import fenced
 import anygemm as ag
 from anygemm.backends.cpu import backend
 from anygemm.dispatch import open_device
+from anygemm.lang import llvm
 from anygemm.problem.dynamic import Dynamic, bucket_bound, is_multiple, tiles_along
 from anygemm.runtime import compile
 from anygemm.runtime.arguments import bind
@@ -158,3 +160,16 @@ def test_a_graph_outlives_the_cache(monkeypatch, no_old_graphs):
     gc.collect()
     graph.replay()
     assert [(y - 2048).unique().item() for y in (captured, *others)] == [1.25, 2.25, 3.25]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_compiling_leaves_little_behind():
+    from changing_shapes import megabytes
+
+    x = np.ones((40, 40), np.float32)
+    kernel = ag.explain(x, x).launches[0].key.trace()
+    llvm.Function(kernel), llvm.Function(kernel)
+    before = megabytes()
+    for _ in range(25):
+        llvm.Function(kernel)
+    assert megabytes() - before < 5

@@ -72,5 +72,9 @@ def _optimised(kernel: Kernel, machine: Any) -> Any:
     options.loop_unrolling = options.loop_vectorization = options.loop_interleaving = False
     options.slp_vectorization = False
     builder = llvm.create_pass_builder(machine, options)
-    builder.getModulePassManager().run(module, builder)
+    passes = builder.getModulePassManager()
+    passes.run(module, builder)
+    # llvmlite never calls this destructor itself, which leaks half a megabyte for each kernel.
+    llvm.newpassmanagers.NewPassManager._dispose(passes)
+    passes.detach()
     return module

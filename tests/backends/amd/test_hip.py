@@ -167,6 +167,8 @@ class Hip:
 
 @pytest.fixture
 def hip(monkeypatch, request):
+    pytest.importorskip("elftools"), pytest.importorskip("msgpack")
+
     def forget():
         for cached in (driver._runtime, dispatch.open_device, dispatch.context_for):
             cached.cache_clear()
