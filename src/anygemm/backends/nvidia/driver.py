@@ -122,17 +122,17 @@ class CudaDriver(VendorDriver):
 
         def start(given: Bindings, stream: int) -> None:
             with parameters.lock:
-                configuration.blocks = parameters.fill(given)[0]
-                configuration.stream = stream
                 find_context(into_found)
-                if found.value == context or (found.value and self._is_in_green_context()):
-                    status = launch_kernel(*arguments)
-                else:
-                    with self._current():
-                        status = launch_kernel(*arguments)
-            if status:
-                self._runtime.check(status, "launching a kernel")
-            if stream and not function.is_captured:
+                is_current = found.value == context or self._is_in_green_context()
+                if is_current:
+                    configuration.blocks = parameters.fill(given)[0]
+                    configuration.stream = stream
+                    if status := launch_kernel(*arguments):
+                        self._runtime.check(status, "launching a kernel")
+            if not is_current:
+                with self._owner():
+                    start(given, stream)
+            elif stream and not function.is_captured:
                 self._keep_if_captured(function, stream)
 
         return start
@@ -140,7 +140,9 @@ class CudaDriver(VendorDriver):
     def _is_in_green_context(self) -> bool:
         """A green context is the primary one with fewer SMs, and kernels must keep to those."""
         find, green = getattr(self._runtime.library, "cuStreamGetGreenCtx", None), c_void_p()
-        if not find or find(None, byref(green)) or not green.value:
+        # Asking without a context is an error, which compute-sanitizer would report.
+        has_context = self._result("CtxGetCurrent", c_void_p).value
+        if not find or not has_context or find(None, byref(green)) or not green.value:
             return False
         return bool(self._result("CtxGetDevice", c_int).value == self._device.value)
 
@@ -180,10 +182,7 @@ class CudaDriver(VendorDriver):
         def encode(pointer: int, m: int = 0) -> bytes:
             sizes[:] = list(late({"m": m}))
             address.value = pointer + sizes[0]
-            # It fails in a thread that has no context yet.
-            if self._runtime.library.cuTensorMapEncodeTiled(*arguments):
-                with self._current():
-                    self._call("TensorMapEncodeTiled", *arguments)
+            self._call("TensorMapEncodeTiled", *arguments)
             return room.raw[start : start + 128]
 
         return Derived(encode, (Given(map.base), *[Given("m")] * any(is_late(x) for x in numbers)))
