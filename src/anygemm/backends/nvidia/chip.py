@@ -58,8 +58,7 @@ class Nvidia(Gpu):
 
     def commit_and_wait(self, pending: int) -> None:
         sm80.cp_async_commit()
-        sm80.cp_async_wait(pending)
-        sm80.syncwarp()
+        sm80.cp_async_wait_and_syncwarp(pending)
 
     def load_fragment(self, tile: SmemTile, layout: LaneLayout, row: Index, k: Index) -> Value:
         type, turned = tile.start.type, tile.axis == ROWS

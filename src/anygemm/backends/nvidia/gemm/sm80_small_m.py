@@ -138,14 +138,12 @@ def _mainloop(
         _load_stage(tile, x, config, first + ahead * stride, stage(ahead))
     reading, filling = Variable(0), Variable(config.stages - 1)
     with loop(first, tile.k_stop, stride) as k:
-        sm80.cp_async_wait(config.stages - 2)
-        sm80.syncwarp()
+        sm80.cp_async_wait_and_syncwarp(config.stages - 2)
         _load_stage(tile, x, config, k + (config.stages - 1) * stride, stage(filling.value))
         _multiply_stage(tile, type, config, interval, k, stage(reading.value), acc)
         filling.value = reading.value
         reading.value = where(reading.value == config.stages - 1, 0, reading.value + 1)
-    sm80.cp_async_wait(0)
-    sm80.syncwarp()
+    sm80.cp_async_wait_and_syncwarp(0)
     return acc
 
 

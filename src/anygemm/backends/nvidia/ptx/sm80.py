@@ -136,9 +136,13 @@ def cp_async_commit() -> None:
     ptx("cp.async.commit_group", "cp.async.commit_group;").issue()
 
 
-def cp_async_wait(pending: int) -> None:
-    """Waits until at most `pending` of this thread's groups are still on their way."""
+def cp_async_wait_and_syncwarp(pending: int) -> None:
+    """Waits until at most `pending` groups are on their way, so that any lane may read the rest.
+
+    The instruction alone waits only for the copies of its own thread.
+    """
     ptx("cp.async.wait_group", f"cp.async.wait_group {pending};", settings=(pending,)).issue()
+    syncwarp()
 
 
 def syncwarp() -> None:

@@ -56,7 +56,7 @@ def quantize_blocks(gpu: Gpu, conversion: ConversionKind, rule: str | None) -> K
             statistics = HeaderStatistics(target)
             sm80.syncwarp()
             _copy_chunk(source, smem, row, first + lane() * 8)
-            sm80.cp_async_wait(0)
+            sm80.cp_async_wait_and_syncwarp(0)
             mine = smem.corner(*sm80.FOUR_ALONG_K.origin(lane()))
             with loop(0, minimum(columns - first, BLOCK_K), TILE_K) as at:
                 column, places = first + at, (mine.at(i, at + k) for i in (0, 8) for k in (0, 32))
