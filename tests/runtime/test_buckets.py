@@ -111,8 +111,9 @@ def test_every_planner_takes_a_bucket(device, a, b):
 
 def test_a_new_m_is_not_planned(monkeypatch):
     w, bias = ag.quantize(integers(40, 64), "mxfp6").T, integers(1, 40)
-    ag.gemm(integers(320, 64), w, bias), ag.gemm(ag.quantize(integers(320, 64), "mxfp8"), w)
     values = w.dequantize("float64")
+    for _ in range(2):  # If the kernel cache is full, compiling forgets the plans before it.
+        ag.gemm(integers(320, 64), w, bias), ag.gemm(ag.quantize(integers(320, 64), "mxfp8"), w)
     monkeypatch.delattr(backend.CpuBackend, "launcher")
     for x in (integers(257, 64), integers(3, 101, 64)):
         exact = x.astype(float) @ values

@@ -116,6 +116,10 @@ class Hip:
         stream[0] = FAR + 1
         self.streams.add(stream[0])
 
+    def hipStreamIsCapturing(self, stream, status):
+        assert stream in self.streams
+        status[0] = 0
+
     def hipStreamDestroy(self, stream):
         self.streams.remove(stream)
 
