@@ -128,7 +128,7 @@ def test_gguf_from_its_own_writer(tmp_path):
         )
     np.testing.assert_array_equal(loaded["BF16.weight"], x.astype(ml_dtypes.bfloat16))
     np.testing.assert_array_equal(loaded["norm.weight"], x[1, 1])
-    with pytest.raises(ValueError, match=r"m\.gguf: Q4_0\.weight: ggml type 2"):
+    with pytest.raises(ValueError, match=r"m\.gguf: Q4_0\.weight: ggml type Q4_0 is not"):
         loaded["Q4_0.weight"]
 
 

@@ -71,6 +71,12 @@ _TYPES = {
     39: _MXFP4,
     40: _NVFP4,
 }
+_UNREAD_TYPES = {
+    **{2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 9: "Q8_1", 41: "Q1_0"},
+    **{10: "Q2_K", 11: "Q3_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 15: "Q8_K"},
+    **{16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S"},
+    **{22: "IQ2_S", 23: "IQ4_XS", 29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0"},
+}
 _UINT16, _UINT32, _STRING, _ARRAY = 2, 4, 8, 9
 _VALUE_BYTES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
 
@@ -136,7 +142,8 @@ def _placed(
         file.check_holds(start, offset)
         if kind not in _TYPES:
             end = None
-            cause = f"ggml type {kind} is not supported; MXFP4, NVFP4, Q8_0 and plain numbers are"
+            type = _UNREAD_TYPES.get(kind, kind)
+            cause = f"ggml type {type} is not supported; MXFP4, NVFP4, Q8_0 and plain numbers are"
             yield Unreadable(name, file, cause)
             continue
         if blocks := _BLOCKS.get(_TYPES[kind]):
