@@ -143,9 +143,9 @@ def _multiply(
     if sizes is not None and of_sizes.spec.device == "cpu":
         check_group_sizes(as_numpy(of_sizes), m)
     if product.moves:
-        return _multiply_moved(product, Operands(*views), options, {"a": a, "b": b}, out)
+        return _multiply_moved(product, Operands(*views), Operands(a, b, c, out), options)
     if out is not None:
-        _run_into(Operands(*views), options)
+        _run_into(product, m, views, options)
         of_out.spec.library.note_written(out)
         return out
     result, memory = allocate(), context.memory
@@ -248,23 +248,23 @@ def _scalar(number: Any, name: str) -> _Held | View:
     return _Held(kind, value.real, 0.0)
 
 
-def _run_into(views: Operands, options: Options) -> None:
+def _run_into(product: Prepared, m: int, views: tuple[Any, ...], options: Options) -> None:
     """Goes through a spare array if `out` overlaps an input."""
-    out, inputs = views.out, views._asdict() | {"out": None}
-    # All rows of a group read the same row of C.
-    may_be_out = "c" if views.group_sizes is _ABSENT else None
-    overlaps = any(_overlaps(x, out, name == may_be_out) for name, x in inputs.items())
-    if overlaps:
-        context = prepare(options, *map(_spec, views))[0].context
-        views = views._replace(out=context.empty(out.spec.shape, out.spec.dtype))
-    product, m, _ = prepare(options, *map(_spec, views))
-    product.run(_bindings(views, views.out.pointer, m))
-    if overlaps:
-        source, target = (
-            Dense.of(x.spec, base).broadcast((1, 1, *out.spec.shape))
-            for x, base in ((views.out, "x"), (out, "y"))
-        )
-        context.run([conversions.copy(context.backend, source, target)], x=views.out, y=out)
+    a, b, c, out, sizes, alpha, beta = views
+    # C may be `out` itself, unless all rows of a group read the same row of it.
+    overlaps = _overlaps(c, out, is_c=sizes is _ABSENT)
+    if not overlaps and not any(_overlaps(x, out, False) for x in (a, b, sizes, alpha, beta)):
+        product.run(_bindings(views, out.pointer, m))
+        return
+    context = product.context
+    spare = context.empty(out.spec.shape, out.spec.dtype)
+    product, m, _ = prepare(options, *map(_spec, Operands(*views)._replace(out=spare)))
+    product.run(_bindings(views, spare.pointer, m))
+    source, target = (
+        Dense.of(x.spec, base).broadcast((1, 1, *out.spec.shape))
+        for x, base in ((spare, "x"), (out, "y"))
+    )
+    context.run([conversions.copy(context.backend, source, target)], x=spare, y=out)
 
 
 def _overlaps(held: Any, out: View, is_c: bool) -> bool:
@@ -282,23 +282,25 @@ def _overlaps(held: Any, out: View, is_c: bool) -> bool:
     return out.pointer + low < held.pointer + stop and held.pointer + start < out.pointer + high
 
 
-def _multiply_moved(
-    product: Prepared, views: Operands, options: Options, tensors: dict[str, Any], out: Any
-) -> Any:
+def _multiply_moved(product: Prepared, views: Operands, given: Operands, options: Options) -> Any:
     """Copies operands from the host to the device, and the result back."""
     context, target = product.context, views.out
     prepare(options, *product.arrived)[0].plan  # noqa: B018  (a bad solution fails before a copy)
-    moved = {
-        name: tensors[name].to(context.device)._view if x.spec.packed else context.bring(x)
-        for name, x in views._asdict().items()
-        if isinstance(x, View)
-    }
-    if out is None:
-        moved["out"] = context.empty(product.shape, product.dtype)
-    _run_into(views._replace(**moved), options)
-    if out is None:
-        return context.deliver(moved["out"], to_host=product.first.device == "cpu")
+    moved = views._replace(
+        **{
+            name: getattr(given, name).to(context.device)._view
+            if x.spec.packed
+            else context.bring(x)
+            for name, x in views._asdict().items()
+            if isinstance(x, View)
+        }
+    )
+    if given.out is None:
+        moved = moved._replace(out=context.empty(product.shape, product.dtype))
+    _run_into(*prepare(options, *map(_spec, moved))[:2], moved, options)
+    if given.out is None:
+        return context.deliver(moved.out, to_host=product.first.device == "cpu")
     if target.spec.device != context.device:
-        as_numpy(target)[...] = to_numpy(moved["out"])
-    target.spec.library.note_written(out)
-    return out
+        as_numpy(target)[...] = to_numpy(moved.out)
+    target.spec.library.note_written(given.out)
+    return given.out

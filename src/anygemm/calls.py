@@ -65,27 +65,32 @@ def prepare(options: Options, *specs: Any) -> tuple[Prepared, int, Callable[[], 
 
     Calls that differ only in their number of rows share their bucket's product.
     """
-    a, b, c, out, sizes, alpha, beta = specs
-    lead, product = a.shape[:-1], None
-    m, is_grouped = math.prod(lead), sizes is not None
-    # A quantized A beside a dense B is the weights, whose rows do not change.
-    fits = len(b.shape) == 2 + is_grouped and (b.packed or not a.packed)
-    if m > 1 and fits and (len(lead) == 1 or not is_grouped):
-        if c and not is_grouped and len(c.shape) > 1:
-            c = as_rows(c) if c.shape[:-1] == lead else _as_bias(c, len(a.shape))
-        if out:
-            out = as_rows(out) if out.shape[:-1] == lead else None
-        rows = as_rows(a)
-        if rows and (c or not specs[2]) and (out or not specs[3]):
-            bound = bucket_bound(m, a.device)
-            product = _for_bucket(options, bound, rows, b, c, out, sizes, alpha, beta)
+    given = Operands(*specs)
+    m, keys = math.prod(given.a.shape[:-1]), _without_rows(given)
+    product = keys and _for_bucket(options, bucket_bound(m, given.a.device), *keys)
     if product:
-        shape = (*lead, b.shape[-1])
+        shape = (*given.a.shape[:-1], given.b.shape[-1])
     else:
-        product = Prepared(Operands(*specs), options)
+        product = Prepared(given, options)
         m, shape = product.problem.m, product.shape
     context = product.context
     return product, m, context.memory.allocator(shape, product.dtype, context.device)
+
+
+def _without_rows(specs: Operands) -> Operands | None:
+    """Gives what calls of one bucket have in common, or None if this call is in no bucket."""
+    a, b, c, out, sizes, *_ = specs
+    lead, is_grouped = a.shape[:-1], sizes is not None
+    # A quantized A beside a dense B is the weights, whose rows do not change.
+    fits = len(b.shape) == 2 + is_grouped and (b.packed or not a.packed)
+    if math.prod(lead) < 2 or not fits or (is_grouped and len(lead) > 1):
+        return None
+    keys: dict[str, Any] = {"a": as_rows(a)}
+    if c and not is_grouped and len(c.shape) > 1:
+        keys["c"] = as_rows(c) if c.shape[:-1] == lead else _as_bias(c, len(a.shape))
+    if out:
+        keys["out"] = as_rows(out) if out.shape[:-1] == lead else None
+    return specs._replace(**keys) if all(keys.values()) else None
 
 
 @plan_cache

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -90,9 +91,8 @@ def _linear(
     weight = _weight_at(layout, pointer, data.device, size, header)
     format = format_from_text(activations) if activations else None
     weight = weight if backwards else weight.mT
-    if not torch.is_grad_enabled():
-        return product(x, weight, bias, sizes, format, dtype)
-    with torch.no_grad():
+    # Entering `no_grad` takes microseconds, and inference is in it already.
+    with torch.no_grad() if torch.is_grad_enabled() else nullcontext():
         return product(x, weight, bias, sizes, format, dtype)
 
 
