@@ -62,12 +62,17 @@ def product(
     beta: complex = 1,
     epilogue: str | None = None,
     sums: DType = dtypes.float32,
+    magnitudes: tuple[ArrayLike, ArrayLike] | None = None,
 ) -> Expected:
-    """Gives the result and its bound. Dequantize operands first. `sums` is the accumulator type."""
+    """Gives the result and its bound. Dequantize operands first. `sums` is the accumulator type.
+
+    `magnitudes` stand for |A| and |B| in the bound, as a format with offsets needs.
+    """
     a, b = _wide(a), _wide(b)
     if alpha == 0:
-        a, b = np.zeros_like(a), np.zeros_like(b)
-    value, size = alpha * (a @ b), abs(alpha) * (np.abs(a) @ np.abs(b))
+        a, b, magnitudes = np.zeros_like(a), np.zeros_like(b), None
+    of_a, of_b = (np.abs(_wide(x)) for x in magnitudes or (a, b))
+    value, size = alpha * (a @ b), abs(alpha) * (of_a @ of_b)
     if c is not None and beta != 0:
         value, size = value + beta * _wide(c), size + np.abs(beta * _wide(c))
     terms = a.shape[-1] * (1 + np.iscomplexobj(value))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import math
 import operator
 import sys
 from collections.abc import Callable
@@ -13,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from anygemm.arrays import NUMPY, TORCH, Library, Shape, Spec, View, as_numpy, library_named, view
+from anygemm.arrays import TORCH, Library, Shape, Spec, View, library_named, view
 from anygemm.backends import conversions
 from anygemm.caching import cached_property
 from anygemm.dispatch import DeviceContext, context_for, device_name, open_device, to_numpy
 from anygemm.formats import Format, as_format, blocks, dtypes, packed_length
 from anygemm.formats.dtypes import DType, as_dtype, listed
 from anygemm.formats.format import Plane
+from anygemm.planes import as_bytes, checked_planes
 from anygemm.problem.describe import check_extents
 from anygemm.problem.dynamic import Dynamic, bucket_bound
 from anygemm.problem.layout import Exponents
@@ -117,10 +117,10 @@ class QuantizedTensor:
         raise TypeError("a QuantizedTensor does not expand by itself; call dequantize()")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        planes = self._bit_stream(), *map(self._plane, self.format.planes[1:])
-        data, scales, tensor_scale = (*(to_numpy(x).copy() for x in planes), None)[:3]
-        fields = self.format, self.shape, tensor_scale, self.axis
-        return _rebuild, (data, scales, *fields, self.device, self._library.name)
+        planes = {x.name: to_numpy(self._plane(x)).copy() for x in self.format.planes[1:]}
+        data, scales = to_numpy(self._bit_stream()).copy(), planes.pop("scales")
+        fields = self.format, self.shape, planes.pop("tensor_scale", None), self.axis
+        return _rebuild, (data, scales, *fields, self.device, self._library.name, planes)
 
     def __deepcopy__(self, memo: Any) -> QuantizedTensor:
         return self
@@ -141,13 +141,17 @@ class QuantizedTensor:
         return self._context.deliver(self._bit_stream())
 
     def scales(self) -> Any:
-        """Gives a byte or a float32 for each block."""
+        """Gives a byte or a float for each block."""
         return self._delivered(self.format.planes[1])
+
+    def planes(self) -> dict[str, Any]:
+        """Gives the scales and every other array but the codes, as `from_codes` names them."""
+        return {plane.name: self._delivered(plane) for plane in self.format.planes[1:]}
 
     @property
     def tensor_scale(self) -> Any:
         """A float32 for each matrix; None if the format has none."""
-        return self._delivered(self.format.planes[2]) if self.format.tensor_scale else None
+        return self._delivered(self.format.planes[-1]) if self.format.tensor_scale else None
 
     def to(self, device: Any) -> QuantizedTensor:
         """The same values, laid out for another device."""
@@ -179,11 +183,13 @@ class QuantizedTensor:
         tensor_scale: Any = None,
         *,
         axis: int = -1,
+        **planes: Any,
     ) -> QuantizedTensor:
-        """The inverse of `codes`, `scales` and `tensor_scale`. It is made where `codes` is."""
+        """The inverse of `codes` and `planes`. It is made where `codes` is."""
         format = as_format(format)
-        held = _as_bytes(view(codes, "codes"), "codes", format.element.bits)
-        return _assemble_checked(held, held.spec.library, scales, tensor_scale, format, axis)
+        held = as_bytes(view(codes, "codes"), "codes", format.element.bits)
+        planes |= {"scales": scales, "tensor_scale": tensor_scale}
+        return _assemble_checked(held, held.spec.library, planes, format, axis)
 
     @classmethod
     def from_packed(
@@ -195,10 +201,11 @@ class QuantizedTensor:
         tensor_scale: Any = None,
         *,
         axis: int = -1,
+        **planes: Any,
     ) -> QuantizedTensor:
         """Does as `from_codes` does, with the bit stream that `packed` gives."""
         format, shape = as_format(format), tuple(map(operator.index, shape))
-        held, bits = _as_bytes(view(data, "data"), "data", 8), format.element.bits
+        held, bits = as_bytes(view(data, "data"), "data", 8), format.element.bits
         if not shape or min(shape) < 0:
             raise ValueError(f"shape must have at least one axis and none negative, not {shape}")
         expected = (*shape[:-1], packed_length(shape[-1], bits))
@@ -210,7 +217,8 @@ class QuantizedTensor:
         codes = _repacked(
             context_for(held.spec.device, held.spec.library), held, (bits, 8), shape[-1]
         )
-        return _assemble_checked(codes, held.spec.library, scales, tensor_scale, format, axis)
+        planes |= {"scales": scales, "tensor_scale": tensor_scale}
+        return _assemble_checked(codes, held.spec.library, planes, format, axis)
 
     @property
     def _matrices(self) -> Packed:
@@ -257,6 +265,11 @@ class QuantizedTensor:
             raise IndexError(
                 "an integer may pick a batch entry, or one line of blocks from a single matrix; "
                 "use a slice, or dequantize() first"
+            )
+        if format.permuted and sides[self.axis] != range(matrices.shape[self.axis]):
+            raise ValueError(
+                "index cuts across blocks, which act-order scatters along that axis; "
+                "dequantize() first"
             )
         planes = []
         for plane in format.planes:
@@ -348,58 +361,13 @@ def _host_exponents(buffer: View) -> Exponents:
     return Exponents(min(low, -32), max(high, 0))
 
 
-def _as_bytes(codes: View, name: str, bits: int) -> View:
-    """Any one-byte type is taken for its bits. Wider integers are converted on the host."""
-    spec = codes.spec
-    if spec.dtype.itemsize == 1 and spec.dtype.kind != "b":
-        codes = codes._replace(spec=replace(spec, dtype=dtypes.uint8))
-    elif spec.dtype.kind not in "iu" or spec.device != "cpu":
-        raise TypeError(f"{name} is {spec.dtype}; pass bytes, which encode() makes from values")
-    if spec.device != "cpu" or 0 in spec.shape or (bits == 8 and spec.dtype.itemsize == 1):
-        return codes
-    array = as_numpy(codes)
-    if array.min() < 0 or array.max() >> bits:
-        raise ValueError(
-            f"{name} must lie in 0..{(1 << bits) - 1}; is it packed, or of another type?"
-        )
-    converted = NUMPY.view(array.astype(np.uint8, copy=False))
-    return converted._replace(spec=replace(converted.spec, library=spec.library))
-
-
-def _as_float32(held: View, name: str) -> View:
-    if held.spec.dtype == dtypes.float32:
-        return held
-    if held.spec.dtype.itemsize == 1 or held.spec.dtype.kind in "cOSU":
-        raise TypeError(f"{name} is {held.spec.dtype}; this format's is float32")
-    return NUMPY.view(to_numpy(held).astype(np.float32))
-
-
 def _assemble_checked(
-    codes: View, library: Library, scales: Any, tensor_scale: Any, format: Format, axis: int
+    codes: View, library: Library, given: dict[str, Any], format: Format, axis: int
 ) -> QuantizedTensor:
     context, shape = context_for(codes.spec.device, library), codes.spec.shape
-    _new_matrices(context, format, shape, axis, "codes")
-    if format.tensor_scale != (tensor_scale is not None):
-        need = "needs a" if format.tensor_scale else "has no"
-        raise ValueError(f"{format} {need} tensor_scale")
-    planes, transposed = [codes], axis % len(shape) != len(shape) - 1
-    for plane, array in zip(format.planes[1:], (scales, tensor_scale), strict=False):
-        held = view(array, plane.name)
-        held = _as_bytes(held, plane.name, 8) if plane.bits == 8 else _as_float32(held, plane.name)
-        planes.append(_stretched(context.bring(held), plane.shape(shape, transposed), plane.name))
-    return _assemble(context, planes, format, axis)
-
-
-def _stretched(held: View, shape: Shape, name: str) -> View:
-    """One number serves for all; otherwise the shape must match."""
-    spec = held.spec
-    if math.prod(spec.shape) == 1 and (
-        name == "tensor_scale" or math.prod(shape) == 1 or not spec.shape
-    ):
-        return held._replace(spec=replace(spec, shape=shape, strides=(0,) * len(shape)))
-    if spec.shape != shape:
-        raise ValueError(f"{name} is {spec.shape}, but these codes need {shape}")
-    return held
+    transposed = _new_matrices(context, format, shape, axis, "codes").transposed
+    others = checked_planes(context, given, format, shape, transposed)
+    return _assemble(context, [codes, *others], format, axis)
 
 
 def _assemble(
@@ -433,6 +401,9 @@ def _rebuild(
     axis: int,
     device: str,
     name: str,
+    planes: dict[str, Any] | None = None,
 ) -> QuantizedTensor:
-    host = QuantizedTensor.from_packed(data, scales, format, shape, tensor_scale, axis=axis)
+    host = QuantizedTensor.from_packed(
+        data, scales, format, shape, tensor_scale, axis=axis, **planes or {}
+    )
     return in_library(host, library_named(name), device)

@@ -29,9 +29,12 @@ _HEADER_WORDS = 2
 
 
 class Converter:
-    """Makes launches from `x` to `y`, of which one is quantized, in its stored orientation."""
+    """Makes launches from `x` to `y`, of which one is quantized, in its stored orientation.
 
-    def __init__(self, backend: Backend, x: Operand, y: Operand) -> None:
+    The kernels' grid is that of `plane`.
+    """
+
+    def __init__(self, backend: Backend, x: Operand, y: Operand, plane: str = "scales") -> None:
         packed = x if isinstance(x, Packed) else y
         assert isinstance(packed, Packed)
         if packed.transposed:
@@ -44,8 +47,8 @@ class Converter:
         self.kind = ConversionKind(dense.kind, self.layout, len(x.batch))
         self.matrices = math.prod(x.batch)
         self.shape = packed.shape[-2], packed.shape[-1]
-        self.grid = self.layout.format.scales_shape(self.shape)
-        self.padded_grid = self.layout.padded(self.layout.format.planes[1], *self.shape)
+        self.grid = self.layout.format.plane(plane).shape(self.shape)
+        self.padded_grid = self.layout.padded(self.layout.format.plane(plane), *self.shape)
         self.arguments = arguments_of(x, y, self.shape)
         for name, grid in (("grid", self.grid), ("padded_grid", self.padded_grid)):
             self.arguments |= {f"{name}_rows": grid[0], f"{name}_columns": grid[1]}
@@ -106,26 +109,26 @@ def store_planes(backend: Backend, planes: dict[Plane, Dense], y: Packed) -> lis
     """Packs a tensor. Its codes go last, since the header's range takes in their scales."""
     launches = [clear(backend, y.base, _HEADER_WORDS)]
     for plane, x in reversed(planes.items()):
-        if plane.block is None:
-            launches.append(copy(backend, x, _per_matrix(y, plane)))
+        if not plane.is_tiled:
+            launches.append(copy(backend, x, _untiled(y, plane)))
             continue
-        conversion = Converter(backend, x, y)
+        conversion = Converter(backend, x, y, plane.name)
         if plane.name == "codes":
             launches.append(conversion.each_frag(convert.store_codes))
         else:
             launches.append(
-                conversion.each(math.prod(conversion.padded_grid), convert.store_scales)
+                conversion.each(math.prod(conversion.padded_grid), convert.store_entries, plane)
             )
     return launches
 
 
 def load_plane(backend: Backend, x: Packed, y: Dense, plane: Plane) -> Launch:
-    if plane.block is None:
-        return copy(backend, _per_matrix(x, plane), y)
-    conversion = Converter(backend, x, y)
+    if not plane.is_tiled:
+        return copy(backend, _untiled(x, plane), y)
+    conversion = Converter(backend, x, y, plane.name)
     if plane.name == "codes":
         return conversion.each_frag(convert.load_codes)
-    return conversion.each(math.prod(conversion.grid), convert.load_scales)
+    return conversion.each(math.prod(conversion.grid), convert.load_entries, plane)
 
 
 def dequantize(
@@ -134,10 +137,12 @@ def dequantize(
     return Converter(backend, x, y).each_frag(convert.dequantize, block_scales, tensor_scale)
 
 
-def _per_matrix(x: Packed, plane: Plane) -> Dense:
-    """Sees a plane that has one number for each matrix as a batch of 1 x 1 matrices."""
+def _untiled(x: Packed, plane: Plane) -> Dense:
+    """Sees a plane that is a plain row of numbers as a batch of matrices."""
     start = next(region.start for region in x.geometry.regions if region.plane == plane)
-    return Dense(x.base, (*x.batch, 1, 1), x.strides, x.offset + start, plane.dtype, aligned=False)
+    sides = plane.shape(x.shape[-2:], x.transposed) or (1, 1)
+    strides = *x.strides[:-2], *(plane.dtype.itemsize * (side > 1) for side in sides)
+    return Dense(x.base, (*x.batch, *sides), strides, x.offset + start, plane.dtype, aligned=False)
 
 
 def copy(backend: Backend, x: Dense, y: Dense) -> Launch:

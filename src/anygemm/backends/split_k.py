@@ -62,11 +62,12 @@ def split_k(
     add = backend.each(
         count_tiles(problem, *shape), add_slices, (problem.kind, acc.kind), arguments
     )
-    return Plan(
-        f"{inner.name} split {splits}",
-        f"{inner.summary}; K in {acc.shape[0]} slices, added in order",
-        (*inner.launches, add),
-        taken + math.prod(acc.shape) * acc.dtype.itemsize,
+    return replace(
+        inner,
+        name=f"{inner.name} split {splits}",
+        summary=f"{inner.summary}; K in {acc.shape[0]} slices, added in order",
+        launches=(*inner.launches, add),
+        workspace=taken + math.prod(acc.shape) * acc.dtype.itemsize,
     )
 
 

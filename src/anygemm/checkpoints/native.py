@@ -42,13 +42,14 @@ def parts(name: str, tensor: QuantizedTensor) -> dict[str, Any]:
         "scale": format.scale.name,
         "block": format.block,
         "tensor_scale": format.tensor_scale,
+        **({"options": format.options} if format.options else {}),
         "shape": tensor.shape,
         "axis": tensor.axis,
     }
     found = {
         "format": np.frombuffer(json.dumps(description).encode(), np.uint8).copy(),
         "packed": tensor.packed(),
-        **{plane.name: tensor._delivered(plane) for plane in format.planes[1:]},
+        **tensor.planes(),
     }
     return {name + MARK + part: array for part, array in found.items()}
 
@@ -87,5 +88,6 @@ def _assemble(part: Callable[[str], Any]) -> QuantizedTensor:
 def _described(text: Array) -> tuple[Format, Shape, int]:
     fields = json.loads(text.tobytes())
     check_version(fields["version"])
-    format = Format(fields["element"], fields["scale"], fields["block"], fields["tensor_scale"])
+    arguments = (fields[name] for name in ("element", "scale", "block", "tensor_scale"))
+    format = Format(*arguments, **fields.get("options", {}))
     return format, tuple(map(int, fields["shape"])), fields["axis"]

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from anygemm.common.bits import move_bits
 from anygemm.common.dense import DenseMatrix, Extents, batch_digits
 from anygemm.common.header import note_frags, note_not_finite
-from anygemm.common.numbers import decode, narrow, widen
+from anygemm.common.numbers import narrow, widen
 from anygemm.common.packed import PackedMatrix
 from anygemm.formats import NumberType
+from anygemm.formats.format import Plane
 from anygemm.lang.layouts import COLUMNS
 from anygemm.lang.memory import argument, pointer_argument
 from anygemm.lang.types import f32, f64, i32, u8, u32
@@ -115,16 +116,16 @@ def repack(
     target.store(row, run * new, move_bits(words, moves, new // 4).view(u8), COLUMNS)
 
 
-def store_scales(index: Value, conversion: ConversionKind) -> None:
-    """Copies the scale of one block of the padded grid."""
+def store_entries(index: Value, conversion: ConversionKind, plane: Plane) -> None:
+    """Copies one block's entry, such as its scale, to a plane's padded grid."""
     grid, (matrix, row, column) = grid_shape(), find_block(index, "padded_grid")
     code = conversion.dense_matrix("x", matrix, grid).load(row, column, 1, COLUMNS)
-    conversion.packed_matrix("y", matrix).scale_pointer(row, column).store(code)
+    conversion.packed_matrix("y", matrix).entry_pointer(plane, row, column).store(code)
 
 
-def load_scales(index: Value, conversion: ConversionKind) -> None:
+def load_entries(index: Value, conversion: ConversionKind, plane: Plane) -> None:
     grid, (matrix, row, column) = grid_shape(), find_block(index, "grid")
-    code = conversion.packed_matrix("x", matrix).scale_pointer(row, column).load()
+    code = conversion.packed_matrix("x", matrix).entry_pointer(plane, row, column).load()
     conversion.dense_matrix("y", matrix, grid).write(row, column, code, COLUMNS)
 
 
@@ -153,15 +154,18 @@ def dequantize(
     source = conversion.packed_matrix("x", matrix)
     format, words = source.format, source.load_words(row, column, frag)
     tensor_scale &= format.tensor_scale
+    scales = source.load_scales(row, column, frag)
     if block_scales:
         short = isinstance(format.scale, NumberType) and conversion.dense.dtype.itemsize <= 4
         type = f32 if short and not tensor_scale else f64
-        values = source.exact_values(words, source.load_scales(row, column, frag), type)
+        values = source.exact_values(words, scales, type)
     else:
-        values = decode(source.codes(words), format.element)
+        values = source.slot_entries(scales, in_range=False).elements(source.codes(words))
     if tensor_scale:
         values *= source.tensor_scale().load().to(f64)
     target = conversion.dense_matrix("y", matrix)
+    if format.permuted:
+        target = target.permuted(COLUMNS, source.permutation())
     _scatter(source, target, row, column, frag, narrow(values, conversion.dense.dtype))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from anygemm.common.numbers import PART_TYPES
 from anygemm.formats import dtypes
@@ -46,6 +46,8 @@ class DenseMatrix:
     start: Pointer
     shape: Extents
     strides: Extents
+    permutations: dict[int, Pointer] = field(default_factory=dict)
+    """Along these axes, index i stands for the one that entry i of the array has."""
 
     @classmethod
     def declare(
@@ -62,7 +64,16 @@ class DenseMatrix:
         return 1 + (self.kind.dtype in dtypes.COMPLEX)
 
     def at(self, row: Index, column: Index) -> Pointer:
+        row, column = (
+            self.permutations[axis][i] if axis in self.permutations else i
+            for axis, i in enumerate((row, column))
+        )
         return self.start.advance(row * self.strides[0] + column * self.strides[1])
+
+    def permuted(self, axis: int, permutation: Pointer) -> DenseMatrix:
+        """Gives a matrix that gathers what it loads and scatters what it stores."""
+        kind = self.kind._replace(contiguous=False, aligned=False)
+        return replace(self, kind=kind, permutations=self.permutations | {axis: permutation})
 
     def rebased(
         self, rebase: Callable[[Pointer], Pointer], row: Index, column: Index
@@ -76,7 +87,7 @@ class DenseMatrix:
         first = self.at(row, column)
         if self._is_contiguous(axis):
             return first.load(count * self.parts, align=self._alignment(count))
-        each = (first.advance(i * self.strides[axis]) for i in range(count))
+        each = self._elements(row, column, count, axis)
         return vector([p.load(self.parts, align=self._alignment(1)) for p in each])
 
     def write(self, row: Index, column: Index, bits: Value, axis: int) -> None:
@@ -84,8 +95,9 @@ class DenseMatrix:
         if self._is_contiguous(axis):
             first.store(bits, align=self._alignment(len(bits) // self.parts))
             return
-        for i, element in enumerate(bits.split(self.parts)):
-            first.advance(i * self.strides[axis]).store(element, align=self._alignment(1))
+        places = self._elements(row, column, len(bits) // self.parts, axis)
+        for place, element in zip(places, bits.split(self.parts), strict=True):
+            place.store(element, align=self._alignment(1))
 
     def load(self, row: Index, column: Index, count: int, axis: int) -> Value:
         """Loads a vector, with zeros for what is outside the matrix."""
@@ -119,6 +131,12 @@ class DenseMatrix:
         for i, value in enumerate(values):
             with when(inside > i):
                 self.at(*_along(row, column, i, axis)).cast(value.type).atomic("add", value)
+
+    def _elements(self, row: Index, column: Index, count: int, axis: int) -> list[Pointer]:
+        if axis in self.permutations:
+            return [self.at(*_along(row, column, i, axis)) for i in range(count)]
+        first = self.at(row, column)
+        return [first.advance(i * self.strides[axis]) for i in range(count)]
 
     def _count_inside(self, row: Index, column: Index, axis: int) -> Value:
         left = [extent - as_value(at) for extent, at in zip(self.shape, (row, column), strict=True)]

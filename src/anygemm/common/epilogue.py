@@ -14,7 +14,7 @@ from anygemm.formats.dtypes import DType
 from anygemm.lang.control import when
 from anygemm.lang.layouts import COLUMNS
 from anygemm.lang.math import exponent_of, power_of_two
-from anygemm.lang.memory import argument, pointer_argument
+from anygemm.lang.memory import Pointer, argument, pointer_argument
 from anygemm.lang.types import Type, f32, f64, i32, i64, u32
 from anygemm.lang.values import Index, Value, as_value, clamp, constant, fma, shuffle, where
 from anygemm.problem.gemm import ProblemKind
@@ -80,6 +80,11 @@ class Epilogue:
     def axis(self) -> int:
         """The best axis for `store`. Any product may be stored along its columns."""
         return COLUMNS if self.kind.is_complex or self.group else self.kind.output.d.axis
+
+    def permute(self, axis: int, permutation: Pointer) -> None:
+        """Says that the accumulators' rows or columns are in a permuted operand's stored order."""
+        self.d = self.d.permuted(axis, permutation)
+        self.c = self.c and self.c.permuted(axis, permutation)
 
     def store(self, row: Index, column: Index, acc: Value, axis: int) -> None:
         if self.kind.is_complex and not self.kind.split:

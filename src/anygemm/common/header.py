@@ -9,11 +9,13 @@ from collections.abc import Iterable, Sequence
 from functools import reduce
 from operator import or_
 
-from anygemm.common.numbers import decode_scale, is_not_finite
+from anygemm.common.blocks import BlockEntries
+from anygemm.common.numbers import is_not_finite
 from anygemm.common.packed import PackedMatrix, header
 from anygemm.formats import FixedPointType, Format
 from anygemm.lang import Pointer, Value, Variable, fold, i32, maximum, u32, when, where
 from anygemm.lang.math import exponent_of
+from anygemm.lang.values import as_value
 from anygemm.problem.layout import EXPONENT_ORIGIN, NOT_FINITE
 
 
@@ -33,12 +35,24 @@ class HeaderStatistics:
 
 
 def header_words(any_code: Value, scales: Value, format: Format) -> tuple[Value, Value]:
-    """Gives the least header that covers some blocks, from the OR of each one's codes."""
-    mask = 0xFF if isinstance(format.element, FixedPointType) else format.element.magnitude_mask
-    sizes = abs(decode_scale(scales, format.scale))
+    """Gives the least header that covers some blocks, from the OR of each one's codes.
+
+    `scales` are their `BlockEntries.bits`. An offset counts as a scale.
+    """
+    entries, element = BlockEntries.of(format, scales, in_range=False), format.element
+    mask = 0xFF if isinstance(element, FixedPointType) else element.magnitude_mask
+    counts = as_value(True) if format.is_integer else any_code & mask != 0
+    low, high = _covering(abs(entries.scales()), counts)
+    if format.offset:
+        others = _covering(abs(entries.offsets()), counts)
+        return maximum(low, others[0]), maximum(high, others[1])
+    return low, high
+
+
+def _covering(sizes: Value, counts: Value) -> tuple[Value, Value]:
     # Every subnormal counts as 2**-127, which is out of range already.
     exponents = exponent_of(sizes)
-    low = where((any_code & mask != 0) & (sizes > 0), EXPONENT_ORIGIN - exponents, 0)
+    low = where(counts & (sizes > 0), EXPONENT_ORIGIN - exponents, 0)
     return low, where(sizes != sizes, NOT_FINITE, exponents) + EXPONENT_ORIGIN
 
 
@@ -52,9 +66,9 @@ def note_frags(target: PackedMatrix, frags: Sequence[tuple[Value, Value]]) -> No
     # `fold` needs a power of two, and repeating slots does not change their OR.
     groups = [(g * 2)[: 1 << (len(g) - 1).bit_length()] for g in target.layout.scale_groups]
     found = [
-        header_words(fold(or_, codes[slots]), scale, target.format)
+        header_words(fold(or_, codes[slots]), scales[i :: len(groups)], target.format)
         for codes, scales in frags
-        for slots, scale in zip(groups, scales, strict=True)
+        for i, slots in enumerate(groups)
     ]
     update_header(target, [reduce(maximum, words) for words in zip(*found, strict=True)])
 

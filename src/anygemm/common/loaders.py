@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from anygemm.common.blocks import BlockEntries
 from anygemm.common.dense import DenseMatrix, Extents
-from anygemm.common.numbers import convert_exact, decode_finite, decode_scale_in_range, widen
+from anygemm.common.numbers import convert_exact, widen
 from anygemm.common.packed import PackedMatrix
 from anygemm.common.scaling import Dequant, ScaleMode, unshifted
+from anygemm.formats.format import Plane
 from anygemm.lang.layouts import COLUMNS, ROWS
 from anygemm.lang.types import Type, f64, u32
 from anygemm.lang.values import Index, Value, as_value, constant, minimum, shuffle, where
@@ -74,6 +76,8 @@ class PackedLoader:
     dequant: Dequant | None
     """It is None in the float64 fallback, which takes any scales at all."""
     shift: Any
+    clears_padding: bool = False
+    """Padding is code 0, which a zero point or offset gives a value. One operand's must be zero."""
 
     @property
     def axis(self) -> int:
@@ -96,24 +100,37 @@ class PackedLoader:
         matrix, format = self.matrix, self.matrix.format
         if self.dequant is None:
             return matrix.exact_values(words, scales, f64)
-        values = decode_finite(matrix.codes(words), format.element)
-        if self.dequant.folds:
-            factors = unshifted(decode_scale_in_range(scales, format.scale), self.shift)
-            values *= matrix.per_slot(factors)
+        entries = matrix.slot_entries(scales, in_range=True)
+        values = entries.elements(matrix.codes(words))
+        if self.dequant.folds and format.offset:
+            values = entries.scaled(values)
+        elif self.dequant.folds:
+            values *= matrix.per_slot(
+                unshifted(BlockEntries.of(format, scales).scales(), self.shift)
+            )
         return convert_exact(values, self.dequant.type)
 
-    def scale(self, row: Index, k: Index) -> Value:
-        """Loads an element's scale, which must be in range, as a float32."""
-        code = self.matrix.scale_of(*self.stored(row, k)).load()
-        return decode_scale_in_range(code.to(u32), self.matrix.format.scale)
+    def without_padding(self, values: Value, k: Value) -> Value:
+        """Gives zeros for the values whose k lies past the end, if this loader has to."""
+        return where(k < self.shape[1], values, 0) if self.clears_padding else values
 
-    def scale_in_panel(self, panel_row: Index, row: Value, k: Index) -> Value:
-        """Does as `scale` where each row has its own, working out only the panel's address."""
-        matrix, format = self.matrix, self.matrix.format
+    def block(self, row: Index, k: Index) -> BlockEntries:
+        """Gives the entries of an element's block, which must be in range."""
+        return self.matrix.block_of(*self.stored(row, k))
+
+    def block_in_panel(self, panel_row: Index, row: Value, k: Index) -> BlockEntries:
+        """Does as `block` where each row has its own, working out only the panel's address."""
+        matrix = self.matrix
         first = minimum(panel_row, matrix.shape[0] - 1) // PANEL * PANEL
-        panel = matrix.scale_pointer(first, minimum(k, matrix.shape[1] - 1) // format.block_length)
-        code = panel[matrix.layout.scale_index(row, 0)]
-        return decode_scale_in_range(code.to(u32), format.scale)
+
+        def load(plane: Plane) -> Value:
+            assert plane.block is not None
+            panel = matrix.entry_pointer(
+                plane, first, minimum(k, self.shape[1] - 1) // plane.block[1]
+            )
+            return panel[matrix.layout.entry_index(plane, row, 0)].to(u32)
+
+        return BlockEntries(matrix.format, load)
 
 
 Loader = DenseLoader | PackedLoader
@@ -128,11 +145,12 @@ def declare_loader(
     is_complex: bool = False,
     dequant: Dequant | None = None,
     shift: Any = 0,
+    clears_padding: bool = False,
 ) -> Loader:
     if not isinstance(kind, DenseKind):
         stored = (shape[1], shape[0]) if kind.transposed else shape
         packed = PackedMatrix.declare(name, kind.layout, stored, batch)
-        return PackedLoader(packed, shape, kind.transposed, dequant, shift)
+        return PackedLoader(packed, shape, kind.transposed, dequant, shift, clears_padding)
     if not is_complex:
         return DenseLoader(DenseMatrix.declare(name, kind, shape, batch), shape)
     is_b = name == "b"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from anygemm.formats import FixedPointType, NumberType, ScaleType, dtypes, e8m0
+from anygemm.formats import FixedPointType, IntegerType, NumberType, ScaleType, dtypes, e8m0
 from anygemm.formats.dtypes import DType
 from anygemm.lang.trace import current
 from anygemm.lang.types import Type, bf16, f16, f32, f64, i8, i32, i64, u8, u16, u32
@@ -32,6 +32,8 @@ def decode_finite(codes: Value, number: NumberType) -> Value:
     """Decodes u32 codes to float32, ignoring NaN, infinity and the bits above the code."""
     if isinstance(number, FixedPointType):
         return codes.to(i8).to(f32) * number.min_positive
+    if isinstance(number, IntegerType):
+        return (codes & number.magnitude_mask).view(i32).to(f32)
     fields = (codes & number.magnitude_mask) << (23 - number.mantissa_bits)
     if number == e8m0:
         return fields.view(f32)  # wrong for 2**-127, which only ever scales zeros here
@@ -69,12 +71,16 @@ def decode_scale(codes: Value, scale: ScaleType) -> Value:
     """Decodes scales to float32. One that is not finite becomes NaN."""
     if isinstance(scale, NumberType):
         return decode(codes, scale)
-    values = codes.view(f32)
+    values = decode_scale_in_range(codes, scale)
     return where(abs(values) < math.inf, values, math.nan)
 
 
 def decode_scale_in_range(codes: Value, scale: ScaleType) -> Value:
-    return decode_finite(codes, scale) if isinstance(scale, NumberType) else codes.view(f32)
+    if isinstance(scale, NumberType):
+        return decode_finite(codes, scale)
+    if scale.bits == 32:
+        return codes.view(f32)
+    return _from_half(codes.to(u16).view(PART_TYPES[dtypes.as_dtype(scale.name, "scale")]))
 
 
 def encode_finite(x: Value, number: NumberType) -> Value:

@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from anygemm.common.bits import move_bits, packing_moves
+from anygemm.common.blocks import BlockEntries
 from anygemm.common.dense import Extents, matrix_start
-from anygemm.common.numbers import decode, decode_scale
 from anygemm.formats import Format
+from anygemm.formats.format import Plane
 from anygemm.lang.memory import Pointer, argument, pointer_argument
-from anygemm.lang.types import Type, f32, f64, i64, u32
+from anygemm.lang.types import Type, f32, f64, i32, i64, u8, u32
 from anygemm.lang.values import Index, Value, as_value, minimum, vector, where
 from anygemm.problem.layout import PANEL, Exponents, Layout
 
@@ -65,18 +66,26 @@ class PackedMatrix:
 
     def load_words(self, row: Index, column: Index, frag: Index) -> Value:
         pointers = self.word_pointers(row, column, frag)
-        return vector([pointer.load(self.layout.chunk_words) for pointer in pointers])
+        chunks = [pointer.load(self.layout.chunk_words) for pointer in pointers]
+        if self.layout.shares_word:
+            chunks[-1] >>= as_value(row & 8).view(u32)
+        return vector(chunks)
 
     def store_codes(self, row: Index, column: Index, frag: Index, codes: Value) -> None:
         words = move_bits(codes, packing_moves(self.layout), self.layout.words)
         chunks = words.split(self.layout.chunk_words)
-        for pointer, chunk in zip(self.word_pointers(row, column, frag), chunks, strict=True):
+        pointers = self.word_pointers(row, column, frag)
+        if self.layout.shares_word:
+            first, last = pointers.pop().cast(u8) + row % PANEL // 8, chunks.pop()
+            first[0], first[2] = last.to(u8), (last >> 16).to(u8)
+        for pointer, chunk in zip(pointers, chunks, strict=True):
             pointer.store(chunk)
 
     def store_row(self, row: Index, column: Index, frags: Sequence[Value]) -> None:
         """Stores the codes of all fragments of a tile's row. Words that adjoin go together."""
-        if len(frags) == 1:
-            self.store_codes(row, column, 0, frags[0])
+        if len(frags) == 1 or self.layout.shares_word:
+            for frag, codes in enumerate(frags):
+                self.store_codes(row, column, frag, codes)
             return
         words = [move_bits(codes, packing_moves(self.layout), self.layout.words) for codes in frags]
         for i, pointer in enumerate(self.word_pointers(row, column, 0)):
@@ -86,13 +95,18 @@ class PackedMatrix:
         moves = ((new, old) for old, new in packing_moves(self.layout))
         return move_bits(words, moves, len(self.layout.columns))
 
-    # Scales
+    # Scales, and the other planes that have an entry for each block
+
+    def entry_pointer(self, plane: Plane, grid_row: Index, grid_column: Index) -> Pointer:
+        start, size = (self._size(f"{plane.name}_{field}") for field in ("start", "panel"))
+        panel = self.start.advance(start + grid_row // PANEL * size).cast(Type("uint", plane.bits))
+        index: Value = self.layout.entry_index(
+            plane, grid_row % PANEL, as_value(grid_column).to(i64)
+        )
+        return panel + index
 
     def scale_pointer(self, grid_row: Index, grid_column: Index) -> Pointer:
-        offset = self._size("scales_start") + grid_row // PANEL * self._size("scales_panel")
-        panel = self.start.advance(offset).cast(Type("uint", 8 * self.format.scale_dtype.itemsize))
-        index: Value = self.layout.scale_index(grid_row % PANEL, as_value(grid_column).to(i64))
-        return panel + index
+        return self.entry_pointer(self.format.plane("scales"), grid_row, grid_column)
 
     def scales_from(self, row: Value, column: Index) -> tuple[Pointer, Value]:
         """Does as `codes_from` does, for byte scales on blocks that fit a tile's row."""
@@ -108,29 +122,48 @@ class PackedMatrix:
             self, start=rebase(self.tile(row, column)).advance(-self._tile_offset(row, column))
         )
 
-    def scale_of(self, row: Index, column: Index) -> Pointer:
-        """Points to an element's scale. An element past the edge has the edge's."""
+    def entry_of(self, plane: Plane, row: Index, column: Index) -> Value:
+        """Loads an element's entry in a plane. An element past the edge has the edge's."""
+        assert plane.block is not None
         row, column = (minimum(at, n - 1) for at, n in zip((row, column), self.shape, strict=True))
-        return self.scale_pointer(row // self.format.block_rows, column // self.format.block_length)
+        pointer = self.entry_pointer(plane, row // plane.block[0], column // plane.block[1])
+        return pointer.load().to(u32)
+
+    def block_of(self, row: Index, column: Index) -> BlockEntries:
+        return BlockEntries(self.format, lambda plane: self.entry_of(plane, row, column))
 
     def load_scales(self, row: Index, column: Index, frag: Index) -> Value:
-        """Loads the scale for each of a fragment's `scale_groups`."""
+        """Loads the `BlockEntries.bits` of a fragment's `scale_groups`."""
+        return self.blocks_of(row, column, frag).bits()
+
+    def blocks_of(self, row: Index, column: Index, frag: Index) -> BlockEntries:
+        """Gives the entries of each of a fragment's `scale_groups`."""
         layout = self.layout
-        first = column + frag * layout.frag_step
-        pointers = (self.scale_of(row, first + layout.columns[g[0]]) for g in layout.scale_groups)
-        return vector([pointer.load() for pointer in pointers]).to(u32)
+        starts = [
+            column + frag * layout.frag_step + layout.columns[g[0]] for g in layout.scale_groups
+        ]
+        return BlockEntries(
+            self.format, lambda plane: vector([self.entry_of(plane, row, at) for at in starts])
+        )
+
+    def slot_entries(self, scales: Value, in_range: bool) -> BlockEntries:
+        """Gives the entries of each slot of a fragment, from what `load_scales` gave."""
+        groups = BlockEntries.of(self.format, scales)
+        return BlockEntries(self.format, lambda plane: self.per_slot(groups.load(plane)), in_range)
 
     def per_slot(self, per_group: Value) -> Value:
-        group_of = {slot: i for i, group in enumerate(self.layout.scale_groups) for slot in group}
-        return per_group[[group_of[slot] for slot in sorted(group_of)]]
+        return per_group[[self.layout.group_of(slot) for slot in range(len(self.layout.columns))]]
 
     def tensor_scale(self) -> Pointer:
         return self.start.advance(self._size("tensor_scale_start")).cast(f32)
 
+    def permutation(self) -> Pointer:
+        return self.start.advance(self._size("permutation_start")).cast(i32)
+
     def exact_values(self, words: Value, scales: Value, type: Type = f64) -> Value:
         """Dequantizes a fragment, whatever its scales are, but leaves out the tensor scale."""
-        factors = decode_scale(scales, self.format.scale).to(type)
-        return decode(self.codes(words), self.format.element).to(type) * self.per_slot(factors)
+        entries = self.slot_entries(scales, in_range=False)
+        return entries.scaled(entries.elements(self.codes(words)).to(type))
 
     # Fragments
 

@@ -189,13 +189,13 @@ def encode_rows(
     if chooses_scales:
         encoded, scales = quantize_tile([x], run, format, rule, tensor_scale)
         pointers = [target.scale_pointer(row, column // run + i) for i in range(len(scales))]
-        together = len(scales) if layout.scale_index(0, 1) == 1 else 1
+        together = len(scales) if layout.entry_index(format.plane("scales"), 0, 1) == 1 else 1
         for pointer, some in zip(pointers[::together], scales.split(together), strict=True):
             pointer.store(some.to(pointer.type))
         codes = next(encoded)
     else:
         starts = range(0, layout.tile_k, run)
-        scales = vector([target.scale_of(row, column + at).load() for at in starts]).to(u32)
+        scales = vector([target.block_of(row, column + at).bits() for at in starts])
         codes = _encode(x, scales, format, tensor_scale)
 
     frags = []

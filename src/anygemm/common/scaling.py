@@ -21,7 +21,7 @@ from functools import reduce
 from operator import and_
 from typing import Any, NamedTuple
 
-from anygemm.formats import FixedPointType, Format, NumberType, dtypes
+from anygemm.formats import FixedPointType, Format, IntegerType, NumberType, dtypes
 from anygemm.lang import Type, Value, bf16, f16, f32, maximum
 from anygemm.lang.control import Variable
 from anygemm.lang.math import power_of_two
@@ -37,6 +37,7 @@ MIN_EXPONENT = -126
 class ScaleMode(Enum):
     OPERAND = "The scales are folded into the dequantized elements, before the MMA."
     ACCUMULATOR = "A partial accumulator is scaled and added to the main one: it is promoted."
+    RESCALED = "The one accumulator is kept in units of the current block's scale."
     HARDWARE = "A block-scaled MMA takes the scales as operands."
     FLOAT64 = "The fallback multiplies elements by scales in float64."
 
@@ -76,9 +77,13 @@ class Dequant(NamedTuple):
     def folds(self) -> bool:
         return self.mode is ScaleMode.OPERAND
 
+    @property
+    def rescales(self) -> bool:
+        return self.mode is ScaleMode.RESCALED
+
     def shift(self, scales: Exponents) -> Any:
         """Gives the exponent of the power of two that divides the folded scales."""
-        if not self.folds or self.max_folded == MAX_EXPONENT:
+        if not (self.folds or self.rescales) or self.max_folded == MAX_EXPONENT:
             return 0
         scale = self.format.scale
         if isinstance(scale, NumberType) and scale.emax <= (
@@ -101,7 +106,7 @@ def scales_in_range(operands: Sequence[tuple[Dequant, Exponents]]) -> Any:
     last_bit = [dequant.last_bit(scales) for dequant, scales in operands]
     conditions = [sum(last_bit) >= MIN_EXPONENT]
     for (dequant, scales), exponent in zip(operands, last_bit, strict=True):
-        min_bit = dequant.min_bit if dequant.folds else MIN_EXPONENT
+        min_bit = dequant.min_bit if dequant.folds or dequant.rescales else MIN_EXPONENT
         conditions += [scales.high <= dequant.max_scale, exponent >= min_bit]
     return reduce(and_, conditions)
 
@@ -124,6 +129,8 @@ def constant_run(kind: PackedKind) -> int:
 
 def half_type(a: Kind, b: Kind, step: int, types: Sequence[Type] = (bf16, f16)) -> Type | None:
     """The 16-bit type that holds both operands exactly, if promotion can come every `step`."""
+    if all(isinstance(kind, PackedKind) and kind.layout.format.offset for kind in (a, b)):
+        return None
     for type in types:
         narrow = (type.dtype, dtypes.int8, *dtypes.FP8)
         if all(
@@ -154,7 +161,7 @@ def bias_correction(element: NumberType, type: Type) -> int | None:
     None if that does not work: for integers, or if the top exponent would read as infinity.
     """
     too_wide = type == f16 and element.emax + element.bias > 30
-    if isinstance(element, FixedPointType) or too_wide:
+    if isinstance(element, FixedPointType | IntegerType) or too_wide:
         return None
     return type.bias - element.bias
 

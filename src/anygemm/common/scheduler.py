@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import add
 from typing import Any
 
 from anygemm.common.dense import batch_digits, matrix_start
 from anygemm.common.epilogue import Epilogue, GroupRows, is_zero, scalar
-from anygemm.common.loaders import Loader, PackedLoader, declare_loader
+from anygemm.common.loaders import DenseLoader, Loader, PackedLoader, declare_loader
 from anygemm.common.numbers import PART_TYPES
 from anygemm.common.packed import exponents
 from anygemm.common.scaling import Dequant, scales_in_range
 from anygemm.lang.control import Variable, loop, when
+from anygemm.lang.layouts import COLUMNS
 from anygemm.lang.memory import argument
 from anygemm.lang.threads import from_lane, lane, running_totals, uniform
 from anygemm.lang.trace import current
@@ -88,7 +89,13 @@ class Tile:
         scaled = [x.matrix for x in (self.a, self.b) if isinstance(x, PackedLoader)]
         tensor_scales = [x.tensor_scale().load() for x in scaled if x.format.tensor_scale]
         shape, shift = (self.stop_row, gemm.n), sum(gemm.shifts) + extra_shift
-        return Epilogue(gemm.kind, shape, self.batch, tensor_scales, shift, self._group)
+        epilogue = Epilogue(gemm.kind, shape, self.batch, tensor_scales, shift, self._group)
+        for axis, x in enumerate((self.a, self.b)):
+            is_permuted = isinstance(x, PackedLoader) and x.transposed and x.matrix.format.permuted
+            if is_permuted and not gemm.kind.split:
+                assert isinstance(x, PackedLoader)
+                epilogue.permute(axis, x.matrix.permutation())
+        return epilogue
 
 
 class Gemm:
@@ -134,6 +141,7 @@ class Gemm:
         if kind.output.alpha is not None:
             k_stop = where(is_zero(scalar("alpha", kind.output.alpha), kind), k_start, k_stop)
         a, b = (self._loader(i, batch) for i in range(2))
+        a, b = _in_order_of(b, a), _in_order_of(a, b)
         return Tile(row, column, stop_row, k_start, k_stop, batch, a, b, self, group)
 
     def _loader(self, which: int, batch: list[Value]) -> Loader:
@@ -145,6 +153,7 @@ class Gemm:
             is_complex=self.kind.is_complex,
             dequant=self.dequants[which],
             shift=self.shifts[which],
+            clears_padding=self.kind.has_two_integers,
         )
 
     def _find_group(self, tile_row: Value, rows: Index) -> tuple[Value, Value, Value, GroupRows]:
@@ -183,6 +192,14 @@ class Gemm:
             skip.value = tile_row - tiles_before.value
         row = first.value // alignment * alignment + skip.value * rows
         return group.value, row, stop.value, GroupRows(first.value, are_spare)
+
+
+def _in_order_of(other: Loader, x: Loader) -> Loader:
+    """Makes a dense operand gather its K in the order in which the other one stores it."""
+    if isinstance(other, PackedLoader) and other.matrix.format.permuted and not other.transposed:
+        assert isinstance(x, DenseLoader)
+        return replace(x, matrix=x.matrix.permuted(COLUMNS, other.matrix.permutation()))
+    return x
 
 
 def _of_lane(x: Value, source: Index) -> Value:

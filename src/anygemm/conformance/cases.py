@@ -35,6 +35,19 @@ CUSTOM_FORMATS = (
     Format("int8", "ue4m3", 32),
     Format("e2m1", "e8m0", 24),
     Format("e4m3", "float32", (3, 7), tensor_scale=True),
+    Format("e2m1", "float16", 64),
+)
+Q4_K = Format("uint4", "float16", 32, offset=True, superblock=256)
+ACT_ORDER = Format("uint4", "float16", 128, zero_point="stored", permuted=True)
+INTEGER_FORMATS = (
+    Q4_K,
+    ACT_ORDER,
+    Format("uint2", "float16", 64, zero_point="stored"),
+    Format("uint3", "bfloat16", 256, zero_point=4),
+    Format("uint5", "float16", 32, offset=True),
+    Format("uint6", "float16", 16, zero_point=32, superblock=256),
+    Format("uint7", "float32", (3, 24), zero_point="stored", offset=True, permuted=True),
+    Format("uint8", "float16", (1, None), zero_point="stored"),
 )
 
 
@@ -70,7 +83,17 @@ class Case:
 
 
 def cases(quick: bool = False) -> list[Case]:
-    families = _sizes, _types, _layouts, _formats, _narrow_pairs, _scales, _shapes, _epilogues
+    families = (
+        _sizes,
+        _types,
+        _layouts,
+        _formats,
+        _integers,
+        _narrow_pairs,
+        _scales,
+        _shapes,
+        _epilogues,
+    )
     return [case for family in families for case in family() if case.is_quick or not quick]
 
 
@@ -129,10 +152,12 @@ def _layouts() -> Iterator[Case]:
 
 
 def _formats() -> Iterator[Case]:
-    formats = (*FORMATS.values(), *CUSTOM_FORMATS)
+    formats = (*FORMATS.values(), *CUSTOM_FORMATS, *INTEGER_FORMATS)
     others = cycle(("float32", "float16", "float64", "bfloat16", "float8_e4m3fn"))
     for i, format in enumerate(formats):
-        is_main = format.name in ("mxfp6", "nvfp4", "mxfp8", "fp8_block")
+        is_main = (
+            format.name in ("mxfp6", "nvfp4", "mxfp8", "fp8_block", "int4_zp") or format == Q4_K
+        )
         yield Case("bfloat16", format, (FEW, ALIGNED), is_quick=is_main)
         yield Case("float16", format, ((13, *FEW[1:]), ALIGNED), "float16", is_quick=i == 0)
         yield Case(format, next(others), (AWKWARD,), layouts="rrrr", is_quick=i == 0)
@@ -140,6 +165,20 @@ def _formats() -> Iterator[Case]:
         yield Case(format, formats[i - 1], (FEW, AWKWARD), is_quick=i in (1, 3, 10))
         layouts = "crrr" if i % 3 == 2 else "rcrr"
         yield Case(format, format, (AWKWARD,), layouts=layouts, is_quick=i in (0, 6))
+
+
+def _integers() -> Iterator[Case]:
+    """Yields products that are long enough for a kernel to cross many blocks, or to split them."""
+    for format in ("int4", "int4_zp", "fp8_block", Q4_K, ACT_ORDER):
+        for a in ("bfloat16", "float16"):
+            yield Case(a, format, ((260, 136, 1312), (24, 40, 2368)), a, a, "rcbr")
+    for format in (Q4_K, ACT_ORDER):
+        yield Case("bfloat16", format, ((40, 72, 288),), batches=((2, 1), (3,)))
+        yield Case("bfloat16", format, ((50, 72, 288),), c="bfloat16", groups=(9, 0, 40))
+        yield Case("bfloat16", format, ((40, 136, 72),), "bfloat16", "float32", "rrrr")
+        yield Case(format, "bfloat16", ((136, 40, 72),), "bfloat16", "float32", "crrr")
+        yield Case("fp8_row", format, ((40, 72, 288), (5, 72, 288)))
+    yield Case("bfloat16", ACT_ORDER, (FEW,), layouts="scrr", is_quick=True)
 
 
 def _narrow_pairs() -> Iterator[Case]:

@@ -37,24 +37,55 @@ def block_values(
 ) -> blocks.Blocks:
     """Makes random codes and unequal scales. If `exact`, both are small multiples of 1/2."""
     element, scale = format.element, format.scale
+    if format.is_integer:
+        return _integer_values(shape, format, exact, random)
     values = element.values[: 1 << element.bits]
     is_small_half = (np.abs(values) <= 6) & (np.floor(values * 2) == values * 2)
     usable = is_small_half if exact else np.isfinite(values)
     codes = random.choice(np.flatnonzero(usable).astype(np.uint8), shape)
-    grid = format.scales_shape(shape)
-    if exact:
-        scales = random.choice([0.5, 1, 1.5, 2, 3], grid)
-    else:
-        scales = 2.0 ** random.uniform(-4, 2, grid) / min(element.max, 16)
-    stored = scale.encode(scales) if isinstance(scale, NumberType) else scales.astype(np.float32)
+    scales = _scales(format.scales_shape(shape), min(element.max, 16), exact, random)
+    stored = (
+        scale.encode(scales) if isinstance(scale, NumberType) else scales.astype(format.scale_dtype)
+    )
     choices = [0.25, 0.5, 2] if exact else [0.3, 1.7]
     tensor_scale = np.asarray(random.choice(choices, shape[:-2]), np.float32)
     return blocks.Blocks(codes, stored, tensor_scale if format.tensor_scale else None)
 
 
+def _scales(grid: tuple[int, ...], divisor: float, exact: bool, random: Generator) -> Array:
+    if exact:
+        return np.asarray(random.choice([0.5, 1, 1.5, 2, 3], grid))
+    return np.asarray(2.0 ** random.uniform(-4, 2, grid) / divisor)
+
+
+def _integer_values(
+    shape: tuple[int, ...], format: Format, exact: bool, random: Generator
+) -> blocks.Blocks:
+    """Some scales and offsets are negative, and some are zero."""
+    top, zero = format.element.max_code, format.zero_point
+    middle = zero if isinstance(zero, int) else top // 2
+    low, high = (max(middle - 4, 0), min(middle + 4, top)) if exact else (0, top)
+    planes = {}
+    for plane in format.planes:
+        grid = plane.shape(shape)
+        if plane.name == "permutation":
+            values = np.argsort(random.random(grid))
+        elif plane.dtype == dtypes.uint8:
+            values = random.integers(low, high, grid, endpoint=True)
+        elif plane.dtype == dtypes.int8:
+            values = random.integers(-2, 3, grid) if exact else random.integers(-128, 128, grid)
+        else:
+            divisor = min(top, 16) * (128 if format.superblock else 1)
+            values = _scales(grid, divisor, exact, random) * random.choice(
+                [1, 1, 1, 1, -1, -1, 0], grid
+            )
+        planes[plane.name] = values.astype(plane.dtype)
+    return blocks.Blocks(**planes)
+
+
 def quantized(held: blocks.Blocks, format: Format, device: str) -> tuple[QuantizedTensor, Array]:
     """Gives the quantized tensor on a device, and its reference values in float64."""
-    tensor = QuantizedTensor.from_codes(held.codes, held.scales, format, held.tensor_scale)
+    tensor = QuantizedTensor.from_codes(format=format, **held._asdict())
     return tensor.to(device), blocks.dequantize(held, format)
 
 

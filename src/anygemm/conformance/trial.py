@@ -14,7 +14,7 @@ from anygemm.conformance import data
 from anygemm.conformance.cases import Case, Size
 from anygemm.conformance.data import Array, Generator, Guarded
 from anygemm.dispatch import device_name, open_device
-from anygemm.formats import FORMATS, Format, as_format, dtypes
+from anygemm.formats import FORMATS, Format, as_format, blocks, dtypes
 from anygemm.formats.dtypes import as_dtype
 from anygemm.runtime.plan import Plan
 
@@ -61,8 +61,8 @@ class Trial:
         m, n, k = size
         n = max(n, len(scale_bytes))
         experts = (len(case.groups),) if case.groups else case.batches[1]
-        self.a, a = self._operand(case.a, (*case.batches[0], m, k), case.layouts[0], ())
-        self.b, b = self._operand(case.b, (*experts, k, n), case.layouts[1], scale_bytes)
+        self.a, a, of_a = self._operand(case.a, (*case.batches[0], m, k), case.layouts[0], ())
+        self.b, b, of_b = self._operand(case.b, (*experts, k, n), case.layouts[1], scale_bytes)
         self.shape = (*np.broadcast_shapes(*case.batches), m, n)
         self.c, c = None, None
         if case.c:
@@ -71,7 +71,7 @@ class Trial:
             unread = data.poison(values.dtype) if case.beta == 0 else values
             placed = Guarded.place(np.broadcast_to(unread, shape), case.layouts[2], device)
             self.c, c = placed.array, placed.values
-        self.expected = self._expect(a, b, c)
+        self.expected, self.is_exact = self._expect(a, b, c, of_a, of_b)
         self.options: dict[str, Any] = {"alpha": case.alpha, "beta": case.beta}
         if case.scalars_on_device:
             self.options = {k: self._on_device(np.float32(x)) for k, x in self.options.items()}
@@ -95,11 +95,13 @@ class Trial:
         multiply(self.a, self.b, c=self.c, out=out, solution=solution, **self.options)
 
     def judge(self, result: Array, solution: Plan) -> Iterator[str]:
-        misses = self.expected.within(solution.tolerance).misses(result)
+        expected = self.expected
+        if self.is_exact and not solution.rescales:
+            expected = expected._replace(slack=np.zeros_like(expected.slack))
+        misses = expected.within(solution.tolerance).misses(result)
         if misses.any():
             at = tuple(np.argwhere(misses)[0].tolist())
-            expected = self.expected.value[at]
-            yield f"{misses.sum()} wrong; D{list(at)} is {result[at]}, not {expected}"
+            yield f"{misses.sum()} wrong; D{list(at)} is {result[at]}, not {expected.value[at]}"
 
     def new_d(self) -> Guarded:
         nans = np.broadcast_to(data.poison(as_dtype(self.case.d, "d")), self.shape)
@@ -110,21 +112,26 @@ class Trial:
 
     def _operand(
         self, kind: str | Format, shape: tuple[int, ...], layout: str, scale_bytes: tuple[int, ...]
-    ) -> tuple[Any, Array]:
+    ) -> tuple[Any, Array, Array]:
+        """Gives an operand, its values, and the magnitudes that the bound counts."""
         if isinstance(kind, str) and kind not in FORMATS:
             values = data.dense_values(shape, as_dtype(kind, "operand"), self.exact, self.random)
             unread = data.poison(values.dtype) if self.case.alpha == 0 else values
             placed = Guarded.place(np.broadcast_to(unread, shape), layout, self.device)
-            return placed.array, placed.values
+            return placed.array, placed.values, placed.values
         format, is_transposed = as_format(kind), layout == "c"
         stored = (*shape[:-2], shape[-1], shape[-2]) if is_transposed else shape
         held = data.block_values(stored, format, self.exact, self.random)
         if scale_bytes:
             held.scales[...] = np.resize(scale_bytes, len(held.scales))[:, None]
         tensor, values = data.quantized(held, format, self.device)
-        return (tensor.mT, values.mT) if is_transposed else (tensor, values)
+        sizes = blocks.magnitudes(held, format)
+        return (tensor.mT, values.mT, sizes.mT) if is_transposed else (tensor, values, sizes)
 
-    def _expect(self, a: Array, b: Array, c: Array | None) -> reference.Expected:
+    def _expect(
+        self, a: Array, b: Array, c: Array | None, of_a: Array, of_b: Array
+    ) -> tuple[reference.Expected, bool]:
+        """Gives the result with its bound, and whether plain sums would give it exactly."""
         case = self.case
         is_double = any(kind in ("float64", "complex128") for kind in (case.a, case.b))
         acc_type = dtypes.float64 if is_double else dtypes.float32
@@ -136,14 +143,13 @@ class Trial:
             for group, stop in enumerate(np.cumsum(case.groups)):
                 rows, bias = slice(stop - case.groups[group], stop), None if c is None else c[group]
                 value[rows], slack[rows], size[rows] = reference.product(
-                    a[rows], b[group], bias, **options
+                    a[rows], b[group], bias, magnitudes=(of_a[rows], of_b[group]), **options
                 )
         else:
-            value, slack, size = reference.product(a, b, c, **options)
+            value, slack, size = reference.product(a, b, c, magnitudes=(of_a, of_b), **options)
         backend = open_device(self.device)[0]
         gpu = backend.gpu if isinstance(backend, GpuBackend) else None
         if gpu and not gpu.keeps_subnormals and "float16" in (case.a, case.b) and case.alpha:
             slack = slack + abs(case.alpha) * reference.lost_to_flushing(a, b)
         is_exact = self.exact and case.epilogue in (None, "relu") and (not gpu or gpu.adds_exactly)
-        is_exact |= case.d == "int32"
-        return reference.Expected(value, slack * (not is_exact), size)
+        return reference.Expected(value, slack, size), is_exact or case.d == "int32"

@@ -27,9 +27,16 @@ ERROR_UNIT = 2.0**-36
 
 
 class Blocks(NamedTuple):
+    """An array for each plane of a format, and None for the planes that it lacks."""
+
     codes: Codes
     scales: NDArray[Any]
-    tensor_scale: NDArray[np.float32] | None
+    tensor_scale: NDArray[np.float32] | None = None
+    zero_points: Codes | None = None
+    offsets: NDArray[Any] | None = None
+    super_scales: NDArray[np.float16] | None = None
+    super_offsets: NDArray[np.float16] | None = None
+    permutation: NDArray[np.int32] | None = None
 
 
 def check_rule(format: Format, rule: str | None) -> str | None:
@@ -105,15 +112,36 @@ def quantize(x: NDArray[Any], format: Format, rule: str | None = None) -> Blocks
     return Blocks(codes, _stored(scales, format), per_matrix)
 
 
+def magnitudes(blocks: Blocks, format: Format) -> Floats:
+    """What the error bound counts for each element: |scale * element| + |offset|."""
+    if blocks.offsets is None:
+        return np.abs(dequantize(blocks, format))
+    terms = (
+        blocks._replace(**{x: np.zeros_like(getattr(blocks, x))}) for x in ("offsets", "scales")
+    )
+    return np.asarray(sum(np.abs(dequantize(term, format)) for term in terms))
+
+
 @np.errstate(invalid="ignore")
 def dequantize(blocks: Blocks, format: Format) -> Floats:
-    """The value of every element. A scale that is not finite makes its block NaN."""
-    scale = format.scale
-    scales = scale.values[blocks.scales] if isinstance(scale, NumberType) else blocks.scales
-    scales = np.where(np.isfinite(scales), scales, np.nan).astype(np.float64)
-    values = format.element.values[blocks.codes] * _per_element(scales, format, blocks.codes.shape)
+    """The value of every element. A scale or offset that is not finite makes its block NaN."""
+
+    def spread(name: str, absent: Any) -> Any:
+        if (grid := getattr(blocks, name)) is None:
+            return absent
+        is_code = name == "scales" and isinstance(format.scale, NumberType)
+        values = _scale_values(grid, format) if is_code else grid.astype(np.float64)
+        values = np.where(np.isfinite(values), values, np.nan)
+        return _per_element(values, format, blocks.codes.shape, name)
+
+    values = format.element.values[blocks.codes] - spread("zero_points", format.zero_point)
+    values *= spread("scales", 1) * spread("super_scales", 1)
+    if format.offset:
+        values += spread("offsets", 0) * spread("super_offsets", 1)
     if blocks.tensor_scale is not None:
         values *= blocks.tensor_scale[..., None, None]
+    if blocks.permutation is not None:
+        values = np.take_along_axis(values, np.argsort(blocks.permutation), axis=-1)
     return np.asarray(values)
 
 
@@ -186,7 +214,8 @@ def _per_block(reduce: np.ufunc, x: NDArray[Any], format: Format) -> NDArray[Any
     return x
 
 
-def _per_element(grid: NDArray[Any], format: Format, shape: tuple[int, ...]) -> NDArray[Any]:
-    rows = np.arange(shape[-2]) // format.block_rows
-    columns = np.arange(shape[-1]) // format.block_length
-    return grid[..., rows[:, None], columns]
+def _per_element(
+    grid: NDArray[Any], format: Format, shape: tuple[int, ...], plane: str = "scales"
+) -> NDArray[Any]:
+    height, length = format.plane(plane).block or shape[-2:]
+    return grid[..., np.arange(shape[-2])[:, None] // height, np.arange(shape[-1]) // length]

@@ -139,9 +139,23 @@ class FixedPointType(NumberType):
         return np.asarray(steps.astype(np.int64) % 256)
 
 
+class IntegerType(NumberType):
+    """An unsigned integer, whose code is its value. A format may subtract a zero point from it."""
+
+    @cached_property
+    def values(self) -> NDArray[np.float64]:
+        return (np.arange(256) & self.magnitude_mask).astype(np.float64)
+
+    def check(self, codes: ArrayLike) -> Codes:
+        return as_codes(codes, self.bits)
+
+    def encode(self, x: ArrayLike) -> Codes:
+        return super().encode(np.clip(_as_float64(x), 0, self.max))
+
+
 @dataclass(frozen=True, repr=False)
 class FloatScale:
-    """A block scale that is a plain float32."""
+    """A block scale that is a plain float, and so may be negative."""
 
     name: str = "float32"
     bits: int = 32
@@ -163,11 +177,17 @@ int8 = FixedPointType("int8", 0, 6, bias=1, max_code=0x7F)
 e8m0 = NumberType("e8m0", 8, 0, 127, max_code=0xFE, nan_code=0xFF, signed=False, has_zero=False)
 ue4m3 = NumberType("ue4m3", 4, 3, bias=7, max_code=0x7E, nan_code=0x7F, signed=False)
 ue5m3 = NumberType("ue5m3", 5, 3, bias=15, max_code=0xFE, nan_code=0xFF, signed=False)
-float32 = FloatScale()
+float32, float16, bfloat16 = (
+    FloatScale(),
+    FloatScale("float16", 16, 10),
+    FloatScale("bfloat16", 16, 7),
+)
 
 ScaleType = NumberType | FloatScale
 
-ELEMENTS = {t.name: t for t in (e2m1, e2m3, e3m2, e4m3, e5m2, e4m3fnuz, e5m2fnuz, int8)}
+_INTEGERS = [IntegerType(f"uint{n}", 0, n, 0, 2**n - 1, signed=False) for n in range(2, 9)]
+ELEMENTS = {t.name: t for t in (e2m1, e2m3, e3m2, e4m3, e5m2, e4m3fnuz, e5m2fnuz, int8, *_INTEGERS)}
+FLOAT_SCALES = {t.name: t for t in (float32, float16, bfloat16)}
 BYTE_SCALES = {t.name: t for t in (e8m0, ue4m3, ue5m3)}
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from anygemm.arrays import Shape
-from anygemm.formats import dtypes
+from anygemm.formats import Format, dtypes
 from anygemm.formats.dtypes import DType
 from anygemm.problem.dynamic import Dynamic
 from anygemm.problem.operand import (
@@ -16,6 +16,7 @@ from anygemm.problem.operand import (
     Kind,
     Operand,
     Packed,
+    PackedKind,
     batch_arguments,
 )
 from anygemm.problem.output import Output, OutputKind
@@ -32,6 +33,20 @@ class ProblemKind(NamedTuple):
     batch_rank: int
     sizes: DType | None
     split: bool
+
+    @property
+    def formats(self) -> list[Format]:
+        """The formats of those operands that are quantized."""
+        return [x.layout.format for x in (self.a, self.b) if isinstance(x, PackedKind)]
+
+    @property
+    def has_two_integers(self) -> bool:
+        return sum(format.is_integer for format in self.formats) == 2
+
+    @property
+    def is_permuted(self) -> bool:
+        """Whether a permuted operand makes the other one gather, or D scatter."""
+        return any(format.permuted for format in self.formats)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """How a quantized matrix lies in memory. It is private, and each back end picks its own.
 
     tensor   | header | matrix 0 | matrix 1 | ...
-    matrix   | codes | scales | tensor scale |        the format's planes, one after another
+    matrix   | codes | scales | zero points | ...     the format's planes, one after another
     plane    | panel 0 | panel 1 | ...                a panel is 16 rows
 
              <- tile_k ->
@@ -99,14 +99,19 @@ class Layout:
         chunks = word // self.chunk_words * self.word_offset(0, 0, self.chunk_words)
         return column // self.tile_k * self.tile_bytes + chunks + self.word_offset(row, 0, 0)
 
-    def scale_index(self, row: Any, block: Any) -> Any:
-        """Gives a scale's position in its panel."""
+    def entry_index(self, plane: Plane, row: Any, block: Any) -> Any:
+        """Gives the position of a block's scale, or of another plane's entry, in its panel."""
         return block * PANEL + row
 
     @property
     def words(self) -> int:
-        """The number of 32-bit words in a fragment."""
-        return len(self.columns) * self.format.element.bits // 32
+        """The number of 32-bit words in a fragment, counting one that it shares."""
+        return -(-len(self.columns) * self.format.element.bits // 32)
+
+    @property
+    def shares_word(self) -> bool:
+        """Whether rows r and r + 8 share their last word, of which r has bytes 0 and 2."""
+        return len(self.columns) * self.format.element.bits % 32 > 0
 
     @property
     def tile_bytes(self) -> int:
@@ -114,8 +119,7 @@ class Layout:
 
     @cached_property
     def blocks_per_tile(self) -> int:
-        """The scale blocks along a tile's row, or 1 if they do not fit it exactly."""
-        return self._per_tile(self.format.planes[1])
+        return self.per_tile(self.format.planes[1])
 
     @cached_property
     def scale_groups(self) -> list[list[int]]:
@@ -127,6 +131,9 @@ class Layout:
             groups.setdefault(tuple((s + column) // granule for s in starts), []).append(slot)
         return list(groups.values())
 
+    def group_of(self, slot: int) -> int:
+        return next(i for i, slots in enumerate(self.scale_groups) if slot in slots)
+
     @property
     def run(self) -> int:
         """How many slots in a row hold neighbours."""
@@ -136,17 +143,20 @@ class Layout:
     def padded(self, plane: Plane, rows: int, columns: int) -> tuple[int, int]:
         """Gives the shape in which a plane of a matrix is stored: whole panels and whole tiles."""
         down, across = plane.shape((rows, columns))
-        return _round_up(down, PANEL), _round_up(across, self._per_tile(plane))
+        return _round_up(down, PANEL), _round_up(across, self.per_tile(plane))
 
     def geometry(self, rows: int, columns: int) -> Geometry:
         regions, end = [], 0
         for plane in self.format.planes:
-            down, across = self.padded(plane, rows, columns) if plane.block else (0, 0)
+            down, across = self.padded(plane, rows, columns) if plane.is_tiled else (0, 0)
             regions.append(PlaneRegion(plane, end, across * (PANEL * plane.bits // 8)))
-            end += down // PANEL * regions[-1].panel if plane.block else plane.bits // 8
+            end += down // PANEL * regions[-1].panel
+            if not plane.is_tiled:
+                end += math.prod(plane.shape((1, _round_up(columns, 8)))) * plane.bits // 8
         return Geometry(tuple(regions), _round_up(end, HEADER_BYTES))
 
-    def _per_tile(self, plane: Plane) -> int:
+    def per_tile(self, plane: Plane) -> int:
+        """Gives a plane's entries along a tile's row, or 1 if they do not fit it exactly."""
         return (
             self.tile_k // plane.block[1] if plane.block and not self.tile_k % plane.block[1] else 1
         )

@@ -39,6 +39,10 @@ class PackedKind(NamedTuple):
     layout: Layout
     transposed: bool
 
+    @property
+    def permutes_k(self) -> bool:
+        return self.layout.format.permuted and not self.transposed
+
 
 Kind = DenseKind | PackedKind
 

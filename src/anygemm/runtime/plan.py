@@ -43,6 +43,8 @@ class Plan:
     """The bytes of scratch memory that its launches share."""
     tolerance: float = field(default=0.0, kw_only=True)
     """The error that MMAs less exact than float32 may add, as a share of |A| @ |B|."""
+    rescales: bool = field(default=False, kw_only=True)
+    """Whether it multiplies its sums by ratios of scales, which may round even small integers."""
     problem: str = field(default="", kw_only=True)
     device: str = field(default="", kw_only=True)
 

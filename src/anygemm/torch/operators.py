@@ -20,18 +20,19 @@ from anygemm import api
 from anygemm.arrays import TORCH, View, as_numpy
 from anygemm.dispatch import open_device
 from anygemm.formats import Format
+from anygemm.formats.format import as_json, from_json
 from anygemm.problem.operand import Packed
 from anygemm.tensor import QuantizedTensor, in_library, quantize
 from anygemm.torch.gradients import sum_by_group
 
 
 def format_as_text(format: Format) -> str:
-    return json.dumps([format.element.name, format.scale.name, format.block, format.tensor_scale])
+    return json.dumps(as_json(format))
 
 
 @lru_cache(maxsize=256)
 def format_from_text(text: str) -> Format:
-    return Format(*json.loads(text))
+    return from_json(json.loads(text))
 
 
 def in_torch(weight: QuantizedTensor) -> tuple[QuantizedTensor, Tensor]:
@@ -140,8 +141,10 @@ def _weight_at(text: str, pointer: int, device: Any, size: int, header: Any) -> 
 
 
 def _laid_out_anew(weight: QuantizedTensor) -> QuantizedTensor:
-    parts = weight.codes(), weight.scales(), weight.format, weight.tensor_scale
-    return QuantizedTensor.from_codes(*parts, axis=weight.axis)
+    planes = weight.planes()
+    return QuantizedTensor.from_codes(
+        weight.codes(), format=weight.format, axis=weight.axis, **planes
+    )
 
 
 def _compact(stored: Packed) -> Packed:

@@ -10,6 +10,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from anygemm.checkpoints import native
 from anygemm.formats import FORMATS, Format, as_format, blocks
+from anygemm.formats.format import as_json, from_json
 
 METHOD = "anygemm"
 
@@ -73,11 +74,11 @@ def is_ours(fields: Any) -> bool:
 def _to_json(format: Format | None) -> Any:
     if format is None or FORMATS.get(format.name) == format:
         return format and format.name
-    return [format.element.name, format.scale.name, format.block, format.tensor_scale]
+    return as_json(format)
 
 
 def _from_json(field: Any) -> Any:
-    return Format(*field) if isinstance(field, list) else field
+    return from_json(field) if isinstance(field, list) else field
 
 
 def _naming_our_method(function: Callable[[dict[str, Any]], Any]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from anygemm.backends.amd.isa.buffers import BufferPointer
@@ -42,7 +43,7 @@ class Amd(Gpu):
 
     def layout(self, format: Format) -> Layout:
         """Sixteen lanes read a chunk of each row with one instruction. FP6 stays at six bits."""
-        return Layout(format, chunk_words=2 if format.element.bits == 6 else 4)
+        return Layout(format, chunk_words=math.gcd(format.element.bits, 4))
 
     def matrix_instruction(self, type: Type) -> MatrixInstruction | None:
         if "gfx10" in self.target.features:

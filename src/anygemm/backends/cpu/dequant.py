@@ -8,16 +8,21 @@ converts to its value over a fixed power of two, which the scale then takes on.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import product
+from operator import add
 
 from anygemm.backends.cpu.isa import look_up_bytes, look_up_floats
+from anygemm.common.blocks import BlockEntries
 from anygemm.common.loaders import PackedLoader
-from anygemm.common.numbers import decode, decode_finite, decode_scale, decode_scale_in_range
+from anygemm.common.numbers import decode, decode_finite
 from anygemm.common.scaling import bias_correction
+from anygemm.formats.format import Plane
 from anygemm.lang.trace import current
 from anygemm.lang.types import f16, f32, f64, i16, i32, u8, u16, u32
-from anygemm.lang.values import Index, Value, minimum, shuffle, vector
+from anygemm.lang.values import Index, Value, as_value, iota, minimum, shuffle, vector
 from anygemm.problem.layout import PANEL, Layout
 
 
@@ -42,7 +47,9 @@ class StoredTile:
         self._words = loader.matrix.word_pointers(row, column, 0)
         features = frozenset() if self._is_fallback else current().target.features
         self._decode, self._correction, self._order = self._by_arithmetic, 0, list(range(lanes))
-        if self._element.bits == 4 and "avx512f" in features:
+        if loader.matrix.format.is_integer:
+            self._decode = self._as_integers
+        elif self._element.bits == 4 and "avx512f" in features:
             self._decode = self._by_float_table
         elif self._element.bits == 4 and features & {"avx2", "neon"}:
             # Bytes interleave within 128 bits, which leaves two of those four rows in each vector.
@@ -51,30 +58,32 @@ class StoredTile:
         elif "f16" in features and (bias := bias_correction(self._element, f16)) is not None:
             self._decode, self._correction = self._as_float16, bias
         self._unit = self._element.min_positive / 2.0**self._correction
-        self._scales: dict[int, Value] = {}
+        self._loader, self._entries = loader, cache(self._load_entries)
 
     def pairs(self, pair: int) -> list[Value]:
         """Gives two columns' unscaled elements, as two vectors in which a row has two lanes."""
         assert isinstance(self._matrix.layout, PairLayout)
-        return self._decode(*divmod(self._matrix.layout.start(pair), 16))
+        elements = self._decode(*divmod(self._matrix.layout.start(pair), 16))
+        if not self._matrix.format.zero_point:
+            return elements
+        zeros = self._paired(pair, lambda slot: self._block(slot).zero_points())
+        return [x - zero.view(i32).to(x.type) for x, zero in zip(elements, zeros, strict=True)]
 
     def scales(self, slot: int) -> Value:
         """Gives a column's scales, with a row in each lane."""
-        first = next(group[0] for group in self._matrix.layout.scale_groups if slot in group)
-        if first not in self._scales:
-            codes, type = self._scale_codes(self._column + first), self._matrix.format.scale
-            if self._is_fallback:
-                values = decode_scale(codes, type).to(f64)
-            else:
-                values = decode_scale_in_range(codes, type) * 2.0**self._correction
-            self._scales[first] = values.repeat(self._lanes)
-        return self._scales[first]
+        scales = self._block(slot).scales()
+        scales = scales.to(f64) if self._is_fallback else scales * 2.0**self._correction
+        return scales.repeat(self._lanes)
+
+    def offsets(self, slot: int) -> Value:
+        return self._block(slot).offsets().to(f64 if self._is_fallback else f32)
 
     def scaled_pairs(self, pair: int) -> list[Value]:
-        even, odd = self.scales(2 * pair), self.scales(2 * pair + 1)
-        order = [row + side * self._lanes for row in self._order for side in range(2)]
-        elements, scales = self.pairs(pair), shuffle(even, odd, order).split(self._lanes)
-        return [x * scale for x, scale in zip(elements, scales, strict=True)]
+        terms = zip(self.pairs(pair), self._paired(pair, self.scales), strict=True)
+        values = [x * scale for x, scale in terms]
+        if self._matrix.format.offset:
+            values = list(map(add, values, self._paired(pair, self.offsets)))
+        return values
 
     def integers(self, pair: int) -> list[Value]:
         """Gives two columns' elements in units of the least one, with a row in each lane."""
@@ -86,12 +95,28 @@ class StoredTile:
     def columns(self, pair: int) -> list[Value]:
         """Gives two columns' values, with a row in each lane."""
         elements = self.by_rows(*self.pairs(pair))
-        return [x * self.scales(2 * pair + i) for i, x in enumerate(elements)]
+        rows, columns = self._row + iota(self._lanes), []
+        for slot, x in enumerate(elements, 2 * pair):
+            values = x * self.scales(slot)
+            values = values + self.offsets(slot) if self._matrix.format.offset else values
+            k = self._loader.stored(rows, as_value(self._column + slot))[1]
+            columns.append(self._loader.without_padding(values, k))
+        return columns
 
     def by_rows(self, first: Value, second: Value) -> list[Value]:
         """Sorts two vectors in the order of `pairs` into the even and the odd column."""
         lanes = [2 * self._order.index(row) for row in range(self._lanes)]
         return [shuffle(first, second, [lane + side for lane in lanes]) for side in range(2)]
+
+    def _paired(self, pair: int, of_column: Callable[[int], Value]) -> list[Value]:
+        """Puts what the blocks of two columns have for each row in the order of `pairs`."""
+        even, odd = (of_column(2 * pair + side).repeat(self._lanes) for side in range(2))
+        order = [row + side * self._lanes for row in self._order for side in range(2)]
+        return shuffle(even, odd, order).split(self._lanes)
+
+    def _as_integers(self, word: int, place: int) -> list[Value]:
+        codes = (self._at_top(word, place) >> (16 - self._element.bits)).to(i32).split(self._lanes)
+        return [x.to(f64 if self._is_fallback else f32) for x in codes]
 
     def _by_float_table(self, word: int, place: int) -> list[Value]:
         table = self._element.values[:16].tolist()
@@ -131,13 +156,19 @@ class StoredTile:
     def _halves(self, word: int) -> Value:
         return self._words[word].load(self._lanes).view(u16)
 
-    def _scale_codes(self, column: Index) -> Value:
-        matrix, format = self._matrix, self._matrix.format
-        if format.block_rows == 1:
-            if matrix.layout.tile_k % format.block_length:
+    def _block(self, slot: int) -> BlockEntries:
+        """Gives the entries of a column's blocks, with a row in each lane."""
+        first = next(group[0] for group in self._matrix.layout.scale_groups if slot in group)
+        load = partial(self._entries, first)
+        return BlockEntries(self._matrix.format, load, in_range=not self._is_fallback)
+
+    def _load_entries(self, slot: int, plane: Plane) -> Value:
+        assert plane.block is not None
+        matrix, column, (height, length) = self._matrix, self._column + slot, plane.block
+        if height == 1:
+            if matrix.layout.tile_k % length:
                 column = minimum(column, matrix.shape[1] - 1)
-            first = matrix.scale_pointer(self._row, column // format.block_length)
+            first = matrix.entry_pointer(plane, self._row, column // length)
             return first.load(self._lanes).to(u32)
-        distinct = 1 if format.block_rows % PANEL == 0 else self._lanes
-        codes = [matrix.scale_of(self._row + i, column).load() for i in range(distinct)]
-        return vector(codes).to(u32)
+        distinct = 1 if height % PANEL == 0 else self._lanes
+        return vector([matrix.entry_of(plane, self._row + i, column) for i in range(distinct)])

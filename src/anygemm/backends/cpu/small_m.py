@@ -94,6 +94,7 @@ def _multiply(
     layout, type, blocks = b.matrix.layout, f32.x(lanes), b.matrix.layout.scale_groups
     # With so few rows, promoting each block's sums costs less than scaling its weights.
     promotes = len(rows) <= 2 and min(map(len, blocks)) >= 16 and layout.format.element.emax <= 8
+    promotes &= not layout.format.offset
     dequantize = StoredTile.pairs if promotes else StoredTile.scaled_pairs
     # FMAs add to two halves for each vector of B. Promotion adds those into one accumulator.
     acc = [[Accumulator(type) for _ in ns * (2 - promotes)] for _ in rows]

@@ -10,7 +10,7 @@ from anygemm.backends.gpu.chip import Gpu
 from anygemm.backends.gpu.smem import SmemTile
 from anygemm.common.loaders import Loader, PackedLoader
 from anygemm.common.packed import PackedMatrix
-from anygemm.lang import Value, Variable, current, minimum, thread, when
+from anygemm.lang import Value, Variable, constant, current, i32, minimum, thread, when
 
 PendingStore = tuple[Value, Callable[[], None]]
 """A condition, and a store to shared memory of what was loaded, put off to hide the latency."""
@@ -71,7 +71,9 @@ def _fetch_frag(
     scales = matrix.load_scales(top + i, left + j, frag)
 
     def store() -> None:
-        values = loader.values(words.value, scales)
+        columns = left + j + frag * layout.frag_step + constant(layout.columns, i32)
+        ks = loader.stored(top + i, columns)[1]
+        values = loader.without_padding(loader.values(words.value, scales), ks)
         for at, slots in matrix.runs(j, frag, 16 // values.type.element.size):
             into.at(*loader.stored(i, at)).store(values[slots])
 

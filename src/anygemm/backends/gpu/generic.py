@@ -21,6 +21,7 @@ from anygemm.backends.gpu.chip import Gpu
 from anygemm.backends.gpu.epilogue import finish_in_bands
 from anygemm.backends.gpu.fetch import fetch, store_pending
 from anygemm.backends.gpu.smem import SmemTile, tile_bytes
+from anygemm.common.loaders import Loader
 from anygemm.common.scaling import Accumulator
 from anygemm.common.scheduler import FALLBACK, Dequants, Gemm, Tile, count_tiles, tile_arguments
 from anygemm.lang.control import loop, otherwise, when
@@ -30,7 +31,7 @@ from anygemm.lang.memory import argument, shared_scope
 from anygemm.lang.threads import barrier, block, wave
 from anygemm.lang.trace import Kernel
 from anygemm.lang.types import Type, f32, f64, i32
-from anygemm.lang.values import Value, where
+from anygemm.lang.values import Value, constant, where
 from anygemm.problem.gemm import Problem, ProblemKind
 from anygemm.problem.layout import PANEL
 from anygemm.problem.operand import Dense
@@ -73,7 +74,8 @@ def configs(gpu: Gpu, kind: ProblemKind) -> Iterator[Config]:
     type, dequants = tiling.operand_type(gpu, kind)
     operands, fma_side = (kind.a, kind.b), 0 if gpu.matrix_instruction(type) else 4
     interval = math.gcd(run, 32) if (run := promotion.interval(kind, dequants)) else 0
-    copies = [gpu.has_cp_async and not kind.is_complex and tiling.is_raw(x, type) for x in operands]
+    can_copy = gpu.has_cp_async and not kind.is_complex and not kind.is_permuted
+    copies = [can_copy and tiling.is_raw(x, type) for x in operands]
     block_k = 32 if type == f32 and all(copies) else tiling.BLOCK_K[type.size]
     block_k = max(block_k, *(tiling.min_extents(x)[1] for x in operands))
     unroll_k = interval or (4 if fma_side and type != f32 else 64 // type.size)
@@ -110,7 +112,8 @@ def can_rebase(gpu: Gpu, problem: Problem) -> bool:
         strides += (
             x.strides[-2:] if isinstance(x, Dense) else [x.geometry.regions[0].panel // PANEL]
         )
-    return gpu.has_buffers and not problem.is_complex and all(0 <= s < MAX_STRIDE for s in strides)
+    is_plain = not problem.is_complex and not problem.kind.is_permuted
+    return gpu.has_buffers and is_plain and all(0 <= s < MAX_STRIDE for s in strides)
 
 
 def splits_to_fill(gpu: Gpu, problem: Problem, shape: tuple[int, int]) -> int:
@@ -195,8 +198,23 @@ def _compute_tile(gpu: Gpu, config: Config, tile: Tile) -> None:
     multiplies = wave() < waves_m * waves_n  # The fallback may run in a block that has more waves.
     accs = [{j: Accumulator(mma.accumulator.x(mma.c.slot_count)) for j in columns} for _ in rows]
 
+    def accumulate(
+        acc: Accumulator, a: list[Value], b: list[Value], at: tuple[Value, Value, Value]
+    ) -> None:
+        """An operand's offsets are the scales of a second term, in which its elements are ones."""
+        terms: list[tuple[list[Value], list[Value], Loader | None]] = [(a, b, None)]
+        if offset := promotion.offset_operand(tile):
+            ones = [constant(1, x.type) for x in (a if offset is tile.a else b)]
+            terms.append((ones, b, offset) if offset is tile.a else (a, ones, offset))
+        for a_frags, b_frags, offsets in terms:
+            partial = acc.partial(config.promotion_interval > 0)
+            for a_frag, b_frag in zip(a_frags, b_frags, strict=True):
+                partial.value = mma(a_frag, b_frag, partial.value)
+            if config.promotion_interval:
+                acc.promote(partial.value, promotion.of_both(tile, mma.c, *at, offsets=offsets))
+
     def multiply(a: SmemTile, b: SmemTile, stage_k: Value) -> None:
-        promotes, interval = config.promotion_interval > 0, config.promotion_interval or mma_k
+        interval = config.promotion_interval or mma_k
         with loop(0, block_k, config.unroll_k) as start:
             a, b = a.corner(wave_row, start), b.corner(wave_column, start)
             for k in range(0, config.unroll_k, interval):
@@ -205,13 +223,12 @@ def _compute_tile(gpu: Gpu, config: Config, tile: Tile) -> None:
                 for j in columns:
                     b_frags = [gpu.load_fragment(b, mma.b, j, at) for at in ks]
                     for i, line, row_frags in zip(rows, accs, a_frags, strict=True):
-                        partial = line[j].partial(promotes)
-                        for a_frag, b_frag in zip(row_frags, b_frags, strict=True):
-                            partial.value = mma(a_frag, b_frag, partial.value)
-                        if promotes:
-                            corner = tile.row + wave_row + i, tile.column + wave_column + j
-                            scales = promotion.of_both(tile, mma.c, *corner, stage_k + start + k)
-                            line[j].promote(partial.value, scales)
+                        at = (
+                            tile.row + wave_row + i,
+                            tile.column + wave_column + j,
+                            stage_k + start + k,
+                        )
+                        accumulate(line[j], row_frags, b_frags, at)
 
     with shared_scope():
         a = SmemTile.allocate(config.type, (config.block_m, block_k), tile.a.axis, stages)

@@ -50,6 +50,7 @@ class NvidiaBackend(GpuBackend):
             summary=f"{parts[0].summary}; {rows} rows at a time",
             launches=tuple(launch for part in parts for launch in part.launches),
             workspace=max(part.workspace for part in parts),
+            rescales=any(part.rescales for part in parts),
             tolerance=max(part.tolerance for part in parts),
         )
 

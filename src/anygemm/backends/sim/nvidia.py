@@ -104,6 +104,10 @@ def _cvt_e4m3x2(wave: Wave, op: Op, low: Array, high: Array) -> Array:
     return e4m3.encode(joined([low, high])).view(np.uint16)
 
 
+def _rcp(wave: Wave, op: Op, x: Array) -> Array:
+    return np.asarray(1 / x)
+
+
 def _prmt(wave: Wave, op: Op, low: Array, high: Array, selector: Array) -> Array:
     picks = (selector >> np.arange(0, 16, 4) & 15).astype(np.intp)
     return as_bytes(np.take_along_axis(as_bytes(joined([low, high])), picks, 2)).view(np.uint32)
@@ -298,6 +302,7 @@ MODELS: dict[str, Model] = {
     "stmatrix": _stmatrix,
     "movmatrix": _movmatrix,
     "prmt": _prmt,
+    "rcp": _rcp,
     "select_bits": lambda wave, op, mask, ones, zeros: ones & mask | zeros & ~mask,
     "set.gt": _set_gt,
     "cvt.e4m3x2": _cvt_e4m3x2,

@@ -169,7 +169,9 @@ class _Panels:
         assert scales is not None
         codes_at, scales_at = self._at(stage, first_panel)
         codes_at = codes_at.advance(layout.chunk_offset(*frag.origin(lane()))).cast(u32)
-        scales_at += layout.scale_index(*scales.layout.origin(lane()))
+        scales_at += layout.entry_index(
+            layout.format.plane("scales"), *scales.layout.origin(lane())
+        )
         words = range(0, frag.run[0] * layout.format.element.bits // 32, layout.chunk_words)
 
         def read(panel: int, k: int) -> tuple[Value, Value]:
@@ -177,7 +179,12 @@ class _Panels:
             chunks = (run + layout.word_offset(0, 0, word) for run in runs for word in words)
             first = scales_at + panel * self._sizes[1]
             blocks = (k // layout.format.block_length + i for i in range(scales.layout.slot_count))
-            bytes = vector([first[layout.scale_index(0, each)] for each in blocks])
+            bytes = vector(
+                [
+                    first[layout.entry_index(layout.format.plane("scales"), 0, each)]
+                    for each in blocks
+                ]
+            )
             if layout.format.scale == ue4m3:
                 bytes &= ue4m3.magnitude_mask  # The hardware would take bit 7 for a sign.
             held = bytes.to(u32) if len(bytes) == 1 else bytes.view(scales.type)

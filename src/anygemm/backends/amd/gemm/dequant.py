@@ -45,7 +45,8 @@ def supports(gpu: Gpu, problem: Problem) -> bool:
     type = PART_TYPES[a.dtype]
     if not isinstance(mma := gpu.matrix_instruction(type), Matrix):
         return False
-    return can_fold(b.layout.format, type) or constant_run(b.kind) % wave_k(mma) == 0
+    promotes = constant_run(b.kind) % wave_k(mma) == 0 and not b.layout.format.offset
+    return can_fold(b.layout.format, type) or promotes
 
 
 def mma_and_dequant(gpu: Gpu, problem: Problem) -> tuple[Matrix, Dequant]:

@@ -89,7 +89,7 @@ def _main_loop(config: Config, tile: Tile, first_column: Value) -> list[list[Acc
     per_row = block_k // ALoader.VECTOR
     my_rows = range(0, block_m, current().threads // per_row)
     my_row, my_k = thread() // per_row, thread() % per_row * ALoader.VECTOR
-    word_counts = layout.words, len(layout.scale_groups)
+    word_counts = layout.words, len(layout.scale_groups) * len(layout.format.block_planes)
     previous = [[Variable(0, u32.x(count)) for count in word_counts] for _ in columns]
 
     stop = where(tile.k_stop > tile.k_start, tile.k_stop + block_k, 0)

@@ -32,6 +32,7 @@ from anygemm.runtime.plan import Plan
 def supports(cpu: Cpu, problem: Problem) -> bool:
     formats = _formats(problem)
     fit = all(_max_integer(format) < 64 and format.block_length % 16 == 0 for format in formats)
+    fit &= not any(format.is_integer for format in formats)
     has_dots = bool(cpu.target.features & {"avx2", "dotprod"})
     return has_dots and len(formats) == 2 and fit and fast_dequants(problem) is not None
 

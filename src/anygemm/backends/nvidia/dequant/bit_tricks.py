@@ -31,6 +31,22 @@ def placed(words: list[Value], layout: Layout, pair: int, type: Type) -> Value:
     return _gather(words, plan_moves(moves, len(layout.columns) // 2)[pair]).view(type)
 
 
+def placed_integers(words: list[Value], layout: Layout, pair: int, type: Type) -> tuple[Value, int]:
+    """Gives two codes in the low bytes of two floats, and the bit at which they start there.
+
+    A code that lies whole in a byte keeps its place, so that it needs only a mask.
+    """
+    bits = range(layout.format.element.bits)
+    first, last = (layout.bit(2 * pair, bit) for bit in (bits[0], bits[-1]))
+    place = first % 8 if last - first == bits[-1] and first // 8 == last // 8 else 0
+    moves = [
+        (divmod(layout.bit(2 * pair + half, bit), 32), (0, 16 * half + place + bit))
+        for half in range(2)
+        for bit in bits
+    ]
+    return _gather(words, plan_moves(moves, 1)[0]).view(type), place
+
+
 def packed_words(pairs: list[Value], layout: Layout, type: Type) -> list[Value]:
     """Packs all the pairs of a fragment: the inverse of `placed`."""
     return [_gather(pairs, word) for word in plan_moves(_pair_moves(layout, type), layout.words)]

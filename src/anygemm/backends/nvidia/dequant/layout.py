@@ -12,6 +12,11 @@ chosen so that a shift and a mask leave them where a bfloat16 has its fields:
 
 Pair 2 takes what is left, and one multiply-add spreads it. The magnitudes lie in the order of an
 FP8 word's bytes, which is what looking them up needs.
+
+An integer is its own value in the low byte of a 16-bit float, so a byte holds as many whole codes
+as fit, and the codes that are left take the spare bits. With 5 bits, the bytes of a half are:
+
+    55500000  65511111  66622222  77633333  77744444
 """
 
 from __future__ import annotations
@@ -19,6 +24,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from anygemm.formats.format import Plane
 from anygemm.problem.layout import PANEL, Layout
 
 TILE_K = 64
@@ -48,15 +54,22 @@ class FragmentLayout(Layout):
         return 32 * word + 16 * half + place
 
     def word_offset(self, row: Any, frag: Any, word: Any) -> Any:
-        return ((row // 8 * self.words + word) * 32 + row % 8 * 4 + frag) * 4
+        own = self.words - self.shares_word
+        line = 2 * own if self.shares_word and word == own else row // 8 * own + word
+        return (line * 32 + row % 8 * 4 + frag) * 4
 
-    def scale_index(self, row: Any, block: Any) -> Any:
-        """A lane's scales for one tile are together."""
-        count = self.blocks_per_tile
+    def entry_index(self, plane: Plane, row: Any, block: Any) -> Any:
+        """A lane's entries for one tile are together."""
+        count = self.per_tile(plane)
         return (block // count * PANEL + row % 8 * 2 + row // 8) * count + block % count
 
     def _place(self, pair: int, bit: int) -> tuple[int, int]:
         element = self.format.element
+        if self.format.is_integer:
+            per_byte, bytes = 8 // element.bits, range(element.bits)
+            taken = [8 * byte + i for byte in bytes for i in range(per_byte * element.bits)]
+            left = sorted(set(range(8 * element.bits)).difference(taken))
+            return divmod((taken + left)[pair * element.bits + bit], 16)
         fp6 = _E2M3 if element.mantissa_bits == 3 else _E3M2
         whole = {4: _FP4, 6: fp6, 8: _FP8}[element.bits]
         word, which = divmod(pair, len(whole))

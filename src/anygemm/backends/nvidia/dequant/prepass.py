@@ -14,6 +14,7 @@ from anygemm.backends.gpu.chip import Gpu
 from anygemm.backends.gpu.smem import SmemTile
 from anygemm.backends.nvidia.dequant.fragments import MMA_K, WeightTile
 from anygemm.backends.nvidia.dequant.layout import TILE_K, FragmentLayout
+from anygemm.backends.nvidia.dequant.scales import deferred_shift
 from anygemm.backends.nvidia.ptx import sm80
 from anygemm.common.convert import digits, shape
 from anygemm.common.dense import DenseMatrix, batch_digits
@@ -64,11 +65,12 @@ def stage_bfloat16(gpu: Gpu, kind: PackedKind, dequant: Dequant, batch_rank: int
     """A tile passes through shared memory, so that whole lines are written at once."""
     with Kernel("stage_bfloat16", gpu.target, 32 * WARPS, BLOCKS_PER_SM) as kernel:
         gpu.begin()
-        rows, columns = shape()
+        (rows, columns), factor = shape(), 2.0 ** deferred_shift(dequant)
         held = SmemTile.allocate(bf16, (PANEL, TILE_K), COLUMNS, WARPS).copy(wave())
         with _each_tile(kind, dequant, batch_rank) as (tile, batch, row, column):
             for i in range(TILE_K // MMA_K):
-                held.store(sm80.mma(bf16).a, 0, i * MMA_K, tile.fragment(i))
+                values = tile.fragment(i) * factor if factor > 1 else tile.fragment(i)
+                held.store(sm80.mma(bf16).a, 0, i * MMA_K, values)
             sm80.syncwarp()
             target = DenseMatrix.declare("y", _BY_ROWS, (rows, round_up(columns, 8)), batch)
             for top in range(0, PANEL, 4):

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 
 from anygemm.backends import conversions
 from anygemm.backends.gpu.backend import GpuBackend
-from anygemm.backends.nvidia.dequant import fragments, prepass
+from anygemm.backends.nvidia.dequant import prepass, scales
 from anygemm.backends.nvidia.dequant.fragments import MMA_K
+from anygemm.backends.nvidia.gemm import gather
 from anygemm.backends.nvidia.gemm.sm90_loads import suits_tma
 from anygemm.common.scaling import Dequant, half_type, plain_dequant
 from anygemm.common.scheduler import Dequants
@@ -31,6 +32,8 @@ class Inputs:
     prepass: tuple[Launch, ...] = ()
     workspace: int = 0
     x_dequant: Dequant | None = None
+    sums: Dense | None = None
+    """The sums of x over blocks, if a pre-pass makes them for the weights' offsets."""
 
     @classmethod
     def of(cls, backend: GpuBackend, problem: Problem, k_major: bool) -> Inputs | None:
@@ -43,7 +46,13 @@ class Inputs:
             isinstance(b, Dense) and b.dtype != type.dtype
         ):
             return None
-        if isinstance(a, Dense) and a.dtype == type.dtype and suits_tma(a):
+        gathers = isinstance(b, Packed) and b.kind.permutes_k
+        is_plain = not isinstance(a, Packed) or not (
+            a.layout.format.offset or a.layout.format.permuted
+        )
+        if not is_plain or (gathers and not gather.supports(problem)):
+            return None
+        if isinstance(a, Dense) and a.dtype == type.dtype and suits_tma(a) and not gathers:
             may_be_m_major = not k_major and type.size == 2 and problem.m >= 64
             if a.kind.axis == COLUMNS or may_be_m_major:
                 return cls(backend, problem, type, a)
@@ -51,14 +60,16 @@ class Inputs:
         a = a.without_repeats
         padded = Dense.in_workspace((*a.shape[:-1], round_up(problem.k, 16)), type.dtype)
         x = replace(padded, shape=a.shape)
-        if isinstance(a, Dense):
+        if isinstance(a, Dense) and isinstance(b, Packed) and gathers:
+            dequant, copy = None, gather.launch(backend.gpu, a, x, b)
+        elif isinstance(a, Dense):
             dequant, copy = None, conversions.copy(backend, a, x)
         elif a.transposed:
             dequant = plain_dequant(a.kind, type)
             folds = bool(dequant and dequant.folds)
             copy = conversions.dequantize(backend, a, x, block_scales=folds, tensor_scale=False)
         else:
-            dequant = fragments.dequant(a.kind, type)
+            dequant = scales.dequant(a.kind, type)
             copy = prepass.launch(backend.gpu, a, x, dequant)
         size = math.prod(padded.shape) * type.size
         return cls(backend, problem, type, x.broadcast(problem.a.shape), (copy,), size, dequant)
@@ -67,13 +78,17 @@ class Inputs:
     def x_kind(self) -> DenseKind:
         return self.x.kind._replace(aligned=True)
 
-    def dequants(self, may_fold: bool = True) -> Dequants:
+    def dequants(self, may_fold: bool = True, may_rescale: bool = False) -> Dequants:
         b = self.problem.b.kind
-        of_b = fragments.dequant(b, self.type, may_fold) if isinstance(b, PackedKind) else None
+        of_b = (
+            scales.dequant(b, self.type, may_fold, may_rescale)
+            if isinstance(b, PackedKind)
+            else None
+        )
         return self.x_dequant, of_b
 
     def plan(self, name: str, summary: str, launch: Launch) -> Plan:
-        note = f"; activations first copied to {self.type}" if self.prepass else ""
+        note = f"; activations first copied to {self.type}" if self.x is not self.problem.a else ""
         return Plan(name, summary + note, (*self.prepass, launch), self.workspace)
 
 

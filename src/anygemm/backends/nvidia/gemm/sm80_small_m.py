@@ -4,8 +4,10 @@ It is bound by memory. The weights are the instruction's A, so 8 rows of activat
 B. A block owns a few 16-row panels of weights, and its warps split K.
 
     Load      Each warp has its own ring of stages, which it fills by `cp.async`. A stage has 64 of
-              K: one packed tile of each panel, the activations, and any scales of short blocks.
-    Multiply  The warp dequantizes each tile in registers and feeds it to four MMAs.
+              K: one packed tile of each panel, the activations, and the tiles' scales.
+    Multiply  The warp dequantizes each tile in registers and feeds it to four MMAs. Scales that
+              do not fold promote each block's sums. Offsets multiply the block's sums of x, which
+              an MMA with a constant A gives for all panels at once.
     Wait      `cp.async.wait_group` waits for the oldest stage, and a warp barrier lets all lanes
               read it. Warps never wait for one another in the main loop. From sm_90 on, weights
               are prefetched to L2 even before the PDL wait.
@@ -15,7 +17,7 @@ B. A block owns a few 16-row panels of weights, and its warps split K.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import product
 from typing import NamedTuple
 
@@ -26,13 +28,9 @@ from anygemm.backends.gpu.epilogue import sum_over_waves
 from anygemm.backends.gpu.generic import gemm_launch, range_checked
 from anygemm.backends.gpu.smem import SmemTile
 from anygemm.backends.nvidia.chip import RESERVED_SMEM
-from anygemm.backends.nvidia.dequant.fragments import (
-    MMA_K,
-    WeightTile,
-    deferred_shift,
-    streamed_scale_bytes,
-)
+from anygemm.backends.nvidia.dequant.fragments import MMA_K, WeightTile
 from anygemm.backends.nvidia.dequant.layout import TILE_K
+from anygemm.backends.nvidia.dequant.scales import Stream, TileScales, deferred_shift, streams
 from anygemm.backends.nvidia.gemm.inputs import Inputs, likely_rows
 from anygemm.backends.nvidia.ptx import pdl, sm80
 from anygemm.common.dense import DenseMatrix
@@ -40,16 +38,17 @@ from anygemm.common.loaders import PackedLoader
 from anygemm.common.packed import header
 from anygemm.common.scaling import Accumulator, constant_run
 from anygemm.common.scheduler import FALLBACK, Dequants, Gemm, Tile, count_tiles
+from anygemm.formats.format import Plane
 from anygemm.lang.control import Variable, loop, when
 from anygemm.lang.layouts import COLUMNS
 from anygemm.lang.memory import Pointer, shared, shared_scope
 from anygemm.lang.threads import block, lane, thread, wave
 from anygemm.lang.trace import Kernel
 from anygemm.lang.types import Type, bf16, f32, u8
-from anygemm.lang.values import Index, Value, ceil_div, clamp, minimum, where
+from anygemm.lang.values import Index, Value, ceil_div, clamp, constant, minimum, where
 from anygemm.problem.gemm import Problem, ProblemKind
 from anygemm.problem.layout import HEADER_BYTES, PANEL, Layout
-from anygemm.problem.operand import DenseKind, Packed
+from anygemm.problem.operand import DenseKind, Packed, PackedKind
 from anygemm.runtime.plan import KernelKey, Plan
 
 MAX_BLOCK_M = 16
@@ -72,7 +71,7 @@ class Config(NamedTuple):
 
     def stage_bytes(self, layout: Layout) -> tuple[int, int, int]:
         """Gives the bytes of a stage's codes, scales and activations."""
-        codes, scales = self.panels * layout.tile_bytes, self.panels * streamed_scale_bytes(layout)
+        codes, scales = (self.panels * size for size in (layout.tile_bytes, _entry_bytes(layout)))
         return codes, scales, self.block_m * (TILE_K * 2 + 16)
 
     def smem_bytes(self, layout: Layout) -> int:
@@ -83,6 +82,13 @@ class _Stage(NamedTuple):
     codes: Pointer
     scales: Pointer
     activations: SmemTile
+
+    def pieces(self, layout: Layout, panels: int, panel: int) -> dict[Plane, Pointer]:
+        """Gives where one panel has its piece of each streamed plane."""
+        found, start = {}, self.scales
+        for plane, _, size in _streams(layout):
+            found[plane], start = start.advance(panel * size), start.advance(panels * size)
+        return found
 
 
 def kernel(
@@ -159,15 +165,16 @@ def _load_stage(tile: Tile, x: DenseMatrix, config: Config, k: Value, stage: _St
                 with when(at < layout.tile_bytes):
                     sm80.cp_async(target.advance(at), source.advance(at), 16)
 
-        if size := streamed_scale_bytes(layout):
+        pieces = stage.pieces(layout, config.panels, 0)
+        for plane, span, size in _streams(layout):
             chunks = size // 16
             for first in range(0, config.panels * chunks, 32):
                 number, at = (first + lane()) // chunks, (first + lane()) % chunks * 16
                 row = minimum(tile.column + number * PANEL, _last_panel(tile))
-                scales = matrix.scale_pointer(row // PANEL * PANEL, 0)
-                target = stage.scales.advance((first + lane()) * 16)
+                scales = matrix.entry_pointer(plane, row // PANEL * PANEL, 0)
+                target = pieces[plane].advance((first + lane()) * 16)
                 with when(number < config.panels):
-                    sm80.cp_async(target, scales.advance(k // TILE_K * size + at), 16)
+                    sm80.cp_async(target, scales.advance(k // span * size + at), 16)
 
         for first in range(0, config.block_m, 4):
             row, at = first + lane() // 8, lane() % 8 * 8
@@ -193,22 +200,43 @@ def _multiply_stage(
         _x_fragments(tile, config, stage.activations, first)
         for first in range(0, config.block_m, 8)
     ]
+    blocks = [
+        range(first, first + steps_per_scale)
+        for first in range(0, TILE_K // MMA_K, steps_per_scale)
+    ]
+
+    def multiply(
+        fragment: Callable[[int], Value], steps: range, partials: list[Variable]
+    ) -> list[Value]:
+        for step in steps:
+            weights = fragment(step)
+            for partial, line in zip(partials, x, strict=True):
+                partial.value = mma(weights, line[step].view(type), partial.value)
+        return [partial.value for partial in partials]
+
+    sums_of_x = []
+    if layout.format.offset:
+        assert tile.b.dequant is not None
+        ones = constant(2.0 ** -deferred_shift(tile.b.dequant), type.x(8))
+        sums_of_x = [
+            multiply(lambda _: ones, steps, [y.partial() for y in acc[0]]) for steps in blocks
+        ]
     for panel, (n, totals) in enumerate(zip(_panel_rows(tile, config), acc, strict=True)):
-        codes = stage.codes.advance(panel * layout.tile_bytes)
-        scales = stage.scales.advance(panel * streamed_scale_bytes(layout))
-        weights = WeightTile.from_shared(tile.b, codes, scales, n, k)
-        for first in range(0, TILE_K // MMA_K, steps_per_scale):
-            partials = [total.partial(bool(interval)) for total in totals]
-            for step in range(first, first + steps_per_scale):
-                fragment = weights.fragment(step)
-                for partial, line in zip(partials, x, strict=True):
-                    partial.value = mma(fragment, line[step].view(type), partial.value)
+        scales = TileScales(tile.b, stage.pieces(layout, config.panels, panel), n, k)
+        weights = WeightTile.from_shared(
+            tile.b, stage.codes.advance(panel * layout.tile_bytes), scales
+        )
+        for number, steps in enumerate(blocks):
+            sums = multiply(weights.fragment, steps, [y.partial(bool(interval)) for y in totals])
             for i, total in enumerate(totals if interval else ()):
-                at = tile.row + 8 * i, k + first * MMA_K
-                factor = promotion.slot_scales(tile.a, mma.c, COLUMNS, *at, is_aligned=False)
+                at = tile.row + 8 * i, k + steps[0] * MMA_K
+                factor = of_a = promotion.slot_scales(tile.a, mma.c, COLUMNS, *at, is_aligned=False)
                 if tile.b.promotes:
-                    factor *= weights.row_scales(first)
-                total.promote(partials[i].value, factor)
+                    factor *= scales.by_slot([y.scales() for y in scales.entries], steps[0])
+                total.promote(sums[i], factor)
+                if sums_of_x:
+                    offsets = scales.by_slot([y.offsets() for y in scales.entries], steps[0])
+                    total.promote(sums_of_x[number][i], of_a * offsets)
 
 
 def _x_fragments(tile: Tile, config: Config, held: SmemTile, first_row: int) -> list[Value]:
@@ -227,8 +255,18 @@ def _prefetch(tile: Tile, config: Config) -> None:
         tiles = minimum(ceil_div(matrix.shape[1], TILE_K), config.prefetch)
         sm80.prefetch(header("b"), HEADER_BYTES)
         sm80.prefetch(matrix.tile(row, 0), tiles * layout.tile_bytes)
-        if streamed_scale_bytes(layout):
-            sm80.prefetch(matrix.scale_pointer(row, 0), tiles * streamed_scale_bytes(layout))
+        for plane, span, size in _streams(layout):
+            sm80.prefetch(
+                matrix.entry_pointer(plane, row, 0), ceil_div(tiles * TILE_K, span) * size
+            )
+
+
+def _streams(layout: Layout) -> tuple[Stream, ...]:
+    return streams(PackedKind(layout, transposed=False))
+
+
+def _entry_bytes(layout: Layout) -> int:
+    return sum(stream.size for stream in _streams(layout))
 
 
 def _last_panel(tile: Tile) -> Value:
@@ -300,7 +338,7 @@ def _config(gpu: Gpu, problem: Problem, layout: Layout) -> Config:
 def _most_panels(layout: Layout, block_m: int, room: int) -> int:
     """Gives the most that fit the registers, and `room` with the fewest warps and stages."""
     most = 9 if block_m < 16 else 8
-    if not streamed_scale_bytes(layout):
+    if not _streams(layout):
         most = 2 if len(layout.scale_groups) <= 2 else 1  # Looking scales up takes registers.
     configs = (Config(block_m, panels * PANEL, 4, 2) for panels in range(most, 0, -1))
     return next(config.panels for config in configs if config.smem_bytes(layout) <= room)
@@ -308,7 +346,7 @@ def _most_panels(layout: Layout, block_m: int, room: int) -> int:
 
 def _warps_per_sm(layout: Layout, block_m: int, panels: int, blocks: int) -> int:
     bits = layout.format.element.bits
-    waits_for_scales = not streamed_scale_bytes(layout)
+    waits_for_scales = not _streams(layout)
     has_few_bytes_in_flight = panels * bits <= 8
     is_bound_by_dequant = blocks > 1 and bits == 4 and block_m < 16
     return 16 if waits_for_scales or has_few_bytes_in_flight or is_bound_by_dequant else 12

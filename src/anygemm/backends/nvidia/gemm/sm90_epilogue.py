@@ -13,7 +13,7 @@ from operator import add
 
 from anygemm.backends.gpu.epilogue import Team, finish
 from anygemm.backends.gpu.smem import SmemTile, tile_bytes
-from anygemm.backends.nvidia.dequant.fragments import deferred_shift
+from anygemm.backends.nvidia.dequant.scales import deferred_shift
 from anygemm.backends.nvidia.gemm.sm90_config import Config
 from anygemm.backends.nvidia.gemm.sm90_loads import batch_coordinates, dense_map, suits_tma
 from anygemm.backends.nvidia.ptx import tma, wgmma
@@ -30,7 +30,7 @@ from anygemm.lang.threads import block, lane, thread, wave
 from anygemm.lang.types import f32, u8, u32
 from anygemm.lang.values import Value, vector
 from anygemm.problem.gemm import Problem
-from anygemm.problem.operand import Arguments
+from anygemm.problem.operand import Arguments, Packed
 
 SUBTILE_M = 32
 """The rows that pass through shared memory at a time, when threads write D."""
@@ -40,7 +40,11 @@ Origin = tuple[Value, Value]
 def tma_store_m(problem: Problem, config: Config) -> int:
     """Gives the rows of a subtile if TMA can store this D, and otherwise 0."""
     c, d, epilogue = problem.output.c, problem.d, problem.output.epilogue
-    is_plain = not problem.sizes and (epilogue is None or epilogue.name == "relu")
+    scatters = any(
+        isinstance(x, Packed) and x.transposed and x.layout.format.permuted
+        for x in (problem.a, problem.b)
+    )
+    is_plain = not (problem.sizes or scatters) and (epilogue is None or epilogue.name == "relu")
     is_bias = c is None or (
         c.strides[-2] == 0
         and c.dtype in (*dtypes.HALVES, dtypes.float32)

@@ -27,6 +27,7 @@ from anygemm.backends.gpu.generic import range_checked
 from anygemm.backends.nvidia.dequant import prepass
 from anygemm.backends.nvidia.dequant.fragments import stored_fragments
 from anygemm.backends.nvidia.dequant.layout import TILE_K
+from anygemm.backends.nvidia.dequant.scales import streams
 from anygemm.backends.nvidia.gemm import sm90_epilogue
 from anygemm.backends.nvidia.gemm.sm90_config import Config
 from anygemm.backends.nvidia.gemm.sm90_loads import (
@@ -139,7 +140,9 @@ def _mainloop_dequantizing(pipeline: Pipeline, work: Work, halves: _Halves) -> N
 
     def dequantize(stage: Value, k: Value, i: int) -> Value:
         """These scales travel in the stage, so `k` has no effect."""
-        return wgmma.fence_operand(pipeline.weight_tile(work.tile, stage, 0, k, i).e4m3_fragments())
+        return wgmma.fence_operand(
+            pipeline.weight_tiles(work.tile, stage, 0, k)(i).e4m3_fragments()
+        )
 
     def take_stage(k: Value, now: list[Variable], later: list[Variable]) -> None:
         stage, weights = pipeline.stage.value, vector([fragments.value for fragments in now])
@@ -199,7 +202,8 @@ class _Halves:
 def _stage_layouts(config: Config, b: Kind) -> tuple[OperandStage, OperandStage]:
     assert isinstance(b, PackedKind)
     x = CoreMatrixStage("x", PackedKind(prepass.E4M3, False), config.block_m, BLOCK_K)
-    return x, PackedStage("b", b, config.block_n, BLOCK_K)
+    folded = streams(b) if b.layout.format.element.bits < 8 else ()
+    return x, PackedStage("b", b, config.block_n, BLOCK_K, folded)
 
 
 # Preconditions and plans

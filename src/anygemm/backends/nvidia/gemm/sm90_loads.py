@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from itertools import product
 
 from anygemm.arrays import VECTOR_BYTES
-from anygemm.backends.nvidia.dequant.fragments import streamed_scale_bytes
 from anygemm.backends.nvidia.dequant.layout import TILE_K
+from anygemm.backends.nvidia.dequant.scales import Stream
 from anygemm.backends.nvidia.ptx import tma
 from anygemm.backends.nvidia.ptx.tma import SWIZZLE_BYTES, TensorMap
 from anygemm.backends.nvidia.ptx.wgmma import SmemDescriptor
+from anygemm.formats.format import Plane
 from anygemm.lang import COLUMNS, Index, Pointer, Value, argument, ceil_div, i32, round_up
 from anygemm.problem.dynamic import is_multiple
 from anygemm.problem.layout import PANEL
@@ -109,6 +110,7 @@ class PackedStage:
     kind: PackedKind
     rows: int
     block_k: int
+    streams: tuple[Stream, ...] = ()
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -117,57 +119,68 @@ class PackedStage:
         return rows // PANEL, columns // TILE_K
 
     @property
-    def box(self) -> tuple[int, int]:
-        """The panels and tiles that one TMA load moves."""
-        return self.grid
-
-    @property
-    def planes(self) -> dict[str, int]:
-        """The bytes of a tile's codes and of its scales, by their maps' names."""
+    def planes(self) -> tuple[Stream, ...]:
         layout = self.kind.layout
-        sizes = {"codes": layout.tile_bytes, "scales": streamed_scale_bytes(layout)}
-        return {f"{self.name}_{plane}_map": size for plane, size in sizes.items() if size}
+        return Stream(layout.format.planes[0], TILE_K, layout.tile_bytes), *self.streams
+
+    def box(self, stream: Stream) -> tuple[int, int]:
+        """Gives the pieces in a panel, and the panels, that one TMA load moves."""
+        return self._pieces(stream), self.grid[0]
 
     @property
     def loaded_bytes(self) -> int:
-        return self.grid[0] * self.grid[1] * sum(self.planes.values())
+        return sum(map(self._bytes, self.planes))
 
     @property
     def size(self) -> int:
-        return round_up(self.loaded_bytes, 128)
+        return sum(round_up(self._bytes(stream), 128) for stream in self.planes)
 
     def maps(self, x: Operand) -> Arguments:
         assert isinstance(x, Packed)
-        geometry, (rows, columns) = x.geometry, x.stored.shape[-2:]
-
+        regions, (rows, columns) = {y.plane: y for y in x.geometry.regions}, x.stored.shape[-2:]
         found: Arguments = {}
-        for (name, size), (_, offset, panel) in zip(
-            self.planes.items(), geometry.regions, strict=False
-        ):
-            extents = size // 8, ceil_div(columns, TILE_K), ceil_div(rows, PANEL)
-            box = size // 8, *self.box[::-1]
+        for stream in self.planes:
+            (plane, span, size), (_, offset, panel) = stream, regions[stream.plane]
+            extents = size // 8, ceil_div(columns, span), ceil_div(rows, PANEL)
+            name, box = self._map_name(plane), (size // 8, *self.box(stream))
             found |= _map(
                 name, x, x.offset + offset, 8, extents, (size, panel), box, swizzled=False
             )
         return found
 
     def prefetch_maps(self) -> None:
-        for name in self.planes:
-            tma.prefetch_map(tma.tensor_map(name))
+        for stream in self.planes:
+            tma.prefetch_map(tma.tensor_map(self._map_name(stream.plane)))
 
     def load(self, stage: Pointer, row: Value, k: Value, batch: list[Value], full: Pointer) -> None:
         top, left = (k, row) if self.kind.transposed else (row, k)
-        for name, target in zip(self.planes, self.tile(stage, 0, 0), strict=False):
-            at: list[Index] = [0, left // TILE_K, top // PANEL, *batch_coordinates(name, batch)]
+        for (plane, span, _), target in zip(self.planes, self._starts(stage), strict=True):
+            name = self._map_name(plane)
+            at: list[Index] = [0, left // span, top // PANEL, *batch_coordinates(name, batch)]
             tma.load(target, tma.tensor_map(name), at, full)
 
-    def tile(self, stage: Pointer, panel: Index, tile: Index) -> tuple[Pointer, Pointer]:
-        """Gives where one tile has its codes and its scales."""
-        layout, number = self.kind.layout, panel * self.grid[1] + tile
-        scales = stage.advance(self.grid[0] * self.grid[1] * layout.tile_bytes)
-        return stage.advance(number * layout.tile_bytes), scales.advance(
-            number * streamed_scale_bytes(layout)
-        )
+    def tile(
+        self, stage: Pointer, panel: Index, tile: Index
+    ) -> tuple[Pointer, dict[Plane, Pointer]]:
+        """Gives where one tile has its codes, and its piece of each streamed plane."""
+        pieces = {
+            x.plane: start.advance((panel * self._pieces(x) + tile // (x.span // TILE_K)) * x.size)
+            for x, start in zip(self.planes, self._starts(stage), strict=True)
+        }
+        return pieces.pop(self.planes[0].plane), pieces
+
+    def _pieces(self, stream: Stream) -> int:
+        return ceil_div(self.grid[1] * TILE_K, stream.span)
+
+    def _bytes(self, stream: Stream) -> int:
+        return self.grid[0] * self._pieces(stream) * stream.size
+
+    def _starts(self, stage: Pointer) -> list[Pointer]:
+        sizes = [round_up(self._bytes(stream), 128) for stream in self.planes]
+        return [stage.advance(sum(sizes[:i])) for i in range(len(sizes))]
+
+    def _map_name(self, plane: Plane) -> str:
+        return f"{self.name}_{plane.name}_map"
 
 
 class CoreMatrixStage(PackedStage):
@@ -176,12 +189,11 @@ class CoreMatrixStage(PackedStage):
     Each tile along K is a load of its own, so that all rows are evenly spaced.
     """
 
-    @property
-    def box(self) -> tuple[int, int]:
-        return self.grid[0], 1
+    def box(self, stream: Stream) -> tuple[int, int]:
+        return 1, self.grid[0]
 
     def load(self, stage: Pointer, row: Value, k: Value, batch: list[Value], full: Pointer) -> None:
-        (name,) = self.planes
+        name = self._map_name(self.planes[0].plane)
         for tile in range(self.grid[1]):
             at: list[Index] = [0, k // TILE_K + tile, row // PANEL, *batch_coordinates(name, batch)]
             tma.load(stage.advance(tile * self.rows * TILE_K), tma.tensor_map(name), at, full)

@@ -6,8 +6,10 @@ complete `full`. Consumers wait on `full`, and each of their warps then arrives 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from typing import NamedTuple
 
 from anygemm.backends.gpu import promotion
@@ -16,15 +18,17 @@ from anygemm.backends.gpu.generic import gemm_launch
 from anygemm.backends.nvidia.chip import RESERVED_SMEM
 from anygemm.backends.nvidia.dequant.fragments import WeightTile
 from anygemm.backends.nvidia.dequant.layout import TILE_K
+from anygemm.backends.nvidia.dequant.scales import TileScales
 from anygemm.backends.nvidia.gemm import sm90_epilogue
 from anygemm.backends.nvidia.gemm.sm90_config import Config
-from anygemm.backends.nvidia.gemm.sm90_loads import OperandStage, PackedStage
+from anygemm.backends.nvidia.gemm.sm90_loads import DenseStage, OperandStage, PackedStage
 from anygemm.backends.nvidia.ptx import pdl, sm80, tma, wgmma
 from anygemm.backends.nvidia.ptx.tma import Mbarriers
 from anygemm.backends.nvidia.ptx.wgmma import MMA_M, WARPGROUP
 from anygemm.common.loaders import PackedLoader
 from anygemm.common.packed import header
 from anygemm.common.scheduler import Gemm, Tile, count_tiles
+from anygemm.formats.format import Plane
 from anygemm.lang.control import Variable, loop, otherwise, when
 from anygemm.lang.memory import Pointer, argument, shared, shared_scope
 from anygemm.lang.threads import barrier, block, lane, thread, wave
@@ -96,17 +100,23 @@ class Pipeline:
                 yield self._work(gemm, index)
             sm90_epilogue.drain(self.config)
 
-    def producer_acquire(self) -> None:
+    def producer_acquire(self, loads_weights: bool = True) -> None:
         """Waits until the stage is empty, and tells its `full` barrier what bytes to expect."""
         stage = self.stage.value
         self._empty.wait(stage, self._phase.value ^ 1)
-        self._full.arrive_expect_tx(stage, self.x.loaded_bytes + self.b.loaded_bytes)
+        self._full.arrive_expect_tx(
+            stage, self.x.loaded_bytes + self.b.loaded_bytes * loads_weights
+        )
 
     def tma_load(self, tile: Tile, k: Value) -> None:
         stage = self.stage.value
         x_smem, b_smem = self.smem(stage)
         self.b.load(b_smem, tile.column, k, tile.batch, self._full.start + stage)
         self.x.load(x_smem, tile.row, k, tile.batch, self._full.start + stage)
+
+    def tma_load_in_place_of_x(self, other: DenseStage, tile: Tile, k: Value) -> None:
+        stage = self.stage.value
+        other.load(self.smem(stage)[0], tile.row, k, tile.batch, self._full.start + stage)
 
     def consumer_wait(self) -> None:
         self._full.wait(self.stage.value, self._phase.value)
@@ -132,18 +142,36 @@ class Pipeline:
         """Gives the first of the 16 columns of D that this warp has in an MMA tile."""
         return tile.column + self.mma_tile_start(mma_tile) + wave() % 4 * PANEL
 
-    def weight_tile(self, tile: Tile, stage: Value, mma_tile: int, k: Value, i: int) -> WeightTile:
-        """Loads this warp's `i`th packed tile along K from a stage into registers."""
-        assert isinstance(self.b, PackedStage) and isinstance(tile.b, PackedLoader)
-        row: Index
-        column: Index
-        if tile.b.transposed:
-            row, column = i * PANEL, self.mma_tile_start(mma_tile)
-        else:
-            row, column = self.mma_tile_start(mma_tile) + wave() % 4 * PANEL, i * TILE_K
-        top, left = tile.b.stored(tile.column, k)
-        pointers = self.b.tile(self.smem(stage)[1], row // PANEL, column // TILE_K)
-        return WeightTile.from_shared(tile.b, *pointers, top + row, left + column)
+    def weight_tiles(
+        self, tile: Tile, stage: Value, mma_tile: int, k: Value
+    ) -> Callable[[int], WeightTile]:
+        """Gives a function that loads this warp's `i`th packed tile along K from a stage, once."""
+        b, loader, start = self.b, tile.b, self.mma_tile_start(mma_tile)
+        assert isinstance(b, PackedStage) and isinstance(loader, PackedLoader)
+        length = math.gcd(loader.matrix.format.block_length, self.config.block_k)
+        tiles_per_block = 1 if loader.transposed else max(length // TILE_K, 1)
+
+        def place(i: int) -> tuple[Index, Index]:
+            return (
+                (i * PANEL, start)
+                if loader.transposed
+                else (start + wave() % 4 * PANEL, i * TILE_K)
+            )
+
+        def pointers(i: int) -> tuple[Pointer, dict[Plane, Pointer]]:
+            row, column = place(i)
+            return b.tile(self.smem(stage)[1], row // PANEL, column // TILE_K)
+
+        @cache
+        def scales(i: int) -> TileScales:
+            (top, left), (row, column) = loader.stored(tile.column, k), place(i)
+            return TileScales(loader, pointers(i)[1], top + row, left + column)
+
+        return cache(
+            lambda i: WeightTile.from_shared(
+                loader, pointers(i)[0], scales(i - i % tiles_per_block)
+            )
+        )
 
     def scales(self, tile: Tile, mma_tile: int, k: Value, rows: range) -> Value:
         """Loads the scales that promote an MMA tile's accumulator, for these rows of D's tile."""

@@ -5,11 +5,13 @@ operands are swapped: B, the weights, is the instruction's A; the activations, "
 the accumulator holds D's tile transposed.
 
     Load      One producer thread fills a ring of stages by TMA, with the weights still packed.
-              Scales that promote the accumulator are read from global memory instead.
+              Scales that several rows share, or that promote, are read from global memory.
     Multiply  Each consumer warpgroup dequantizes a few fragments and commits their `wgmma`s, which
               run while it dequantizes the next few. Dense weights stay in shared memory.
     Wait      TMA completes a stage's `full` barrier, and each consumer warp arrives on `empty`.
               One commit stays in flight, so a stage is released after the next one's first commit.
+              Weights' scales that do not fold are the accumulator's unit: at each new block, the
+              consumer waits for its `wgmma`s and rescales, while another has the tensor cores.
               With promotion, each commit is awaited and scaled before the next is dequantized.
     Store     Through shared memory: by `stmatrix`, a proxy fence and TMA for a plain 16-bit D; as a
               sum over the cluster if that split K; or else by threads. A persistent block's
@@ -19,8 +21,10 @@ the accumulator holds D's tile transposed.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from functools import cache, partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 from itertools import product
 
 from anygemm.backends import split_k
@@ -29,7 +33,8 @@ from anygemm.backends.gpu.backend import GpuBackend
 from anygemm.backends.gpu.chip import Gpu
 from anygemm.backends.gpu.generic import range_checked
 from anygemm.backends.nvidia.dequant.fragments import MMA_K
-from anygemm.backends.nvidia.gemm import sm90_epilogue
+from anygemm.backends.nvidia.dequant.scales import streams
+from anygemm.backends.nvidia.gemm import sm90_epilogue, sm90_offsets
 from anygemm.backends.nvidia.gemm.inputs import Inputs, likely_rows
 from anygemm.backends.nvidia.gemm.sm90_config import Config
 from anygemm.backends.nvidia.gemm.sm90_loads import (
@@ -41,11 +46,13 @@ from anygemm.backends.nvidia.gemm.sm90_loads import (
 )
 from anygemm.backends.nvidia.gemm.sm90_pipeline import Pipeline, Work, fitted, persistent_launch
 from anygemm.backends.nvidia.ptx import pdl, wgmma
+from anygemm.backends.nvidia.ptx.sm80 import rcp_approx
 from anygemm.backends.nvidia.ptx.tma import SWIZZLE_BYTES
 from anygemm.backends.nvidia.ptx.wgmma import MMA_M, SmemDescriptor
 from anygemm.backends.split_k import MAX_WORKSPACE
+from anygemm.common.loaders import PackedLoader
 from anygemm.common.numbers import PART_TYPES
-from anygemm.common.scaling import Accumulator
+from anygemm.common.scaling import Accumulator, ScaleMode, constant_run
 from anygemm.common.scheduler import Dequants, Gemm, Tile, count_tiles
 from anygemm.formats import MAX_EXTENT
 from anygemm.lang.control import Variable, loop, when
@@ -76,23 +83,33 @@ def kernel(gpu: Gpu, kind: ProblemKind, x: DenseKind, dequants: Dequants, config
         pdl.wait()
         gemm = Gemm(kind, dequants)
         with range_checked(gpu, gemm):
-            with (
-                pipeline.producer(gemm, consumer_registers=232) as work,
-                loop(work.k_start, work.k_stop, config.block_k) as k,
-            ):
-                pipeline.producer_acquire()
-                pipeline.tma_load(work.tile, k)
-                pipeline.advance()
+            has_offsets = any(format.offset for format in kind.formats)
+            with pipeline.producer(gemm, consumer_registers=232) as work:
+                with loop(work.k_start, work.k_stop, config.block_k) as k:
+                    pipeline.producer_acquire()
+                    pipeline.tma_load(work.tile, k)
+                    pipeline.advance()
+                if has_offsets:
+                    sm90_offsets.produce(pipeline, work)
             with pipeline.consumers(gemm) as work:
-                acc = _mainloop(
-                    pipeline, PART_TYPES[x.dtype], promotion.interval(kind, dequants), work
-                )
-                sm90_epilogue.store(config, work.tile, acc)
+                interval, rows = promotion.interval(kind, dequants), range(config.block_m)
+                acc = _mainloop(pipeline, PART_TYPES[x.dtype], interval, work)
+                if has_offsets:
+                    sm90_offsets.consume(pipeline, work, acc)
+                values = [wgmma.fence_operand(each.value) for each in acc]
+                if interval == promotion.ONCE:
+                    values = [
+                        y * pipeline.scales(work.tile, i, work.k_start, rows)
+                        for i, y in enumerate(values)
+                    ]
+                sm90_epilogue.store(config, work.tile, values)
     return traced
 
 
-def _mainloop(pipeline: Pipeline, type: Type, interval: int | None, work: Work) -> list[Value]:
-    """Scales that are not folded into the weights promote the accumulator every `interval` of K."""
+def _mainloop(
+    pipeline: Pipeline, type: Type, interval: int | None, work: Work
+) -> list[Accumulator]:
+    """Scales that neither fold nor rescale promote the accumulator every `interval` of K."""
     config, tile = pipeline.config, work.tile
     assert isinstance(pipeline.x, DenseStage)
     mma_tiles, rows = range(config.mma_tiles), range(config.block_m)
@@ -101,6 +118,8 @@ def _mainloop(pipeline: Pipeline, type: Type, interval: int | None, work: Work) 
     steps_per_commit = min(steps // 2, 4) if isinstance(pipeline.b, PackedStage) else steps
     if interval and promotes:
         steps_per_commit = math.gcd(interval // MMA_K, steps)
+    if units := _Units.of(tile, acc, config.block_k):
+        steps_per_commit = math.gcd(steps_per_commit, units.steps)
     partials = [each.partial(promotes) for each in acc]
 
     previous = Variable(-1)
@@ -110,6 +129,10 @@ def _mainloop(pipeline: Pipeline, type: Type, interval: int | None, work: Work) 
         weights = [_Weights(pipeline, tile, type, i, k) for i in mma_tiles]
         for first in range(0, steps, steps_per_commit):
             operands = [each.operands(range(first, first + steps_per_commit)) for each in weights]
+            if units and first % units.steps == 0:
+                with units.changing(weights, k, first) as rescale:
+                    wgmma.wait_group(0)
+                    rescale()
             wgmma.fence()
             for step, i in product(range(steps_per_commit), mma_tiles):
                 accumulate = step > 0 or not promotes
@@ -130,11 +153,48 @@ def _mainloop(pipeline: Pipeline, type: Type, interval: int | None, work: Work) 
     wgmma.wait_group(0)
     with when(previous.value >= 0):
         pipeline.consumer_release(previous.value)
+    if units:
+        units.leave()
+    return acc
 
-    values = [wgmma.fence_operand(each.value) for each in acc]
-    if interval == promotion.ONCE:
-        return [values[i] * pipeline.scales(tile, i, work.k_start, rows) for i in mma_tiles]
-    return values
+
+class _Units:
+    """The unit in which each row of weights has its accumulators: see `dequant/scales.py`."""
+
+    def __init__(self, acc: list[Accumulator], block_length: int, block_k: int) -> None:
+        self._acc, self._units = acc, [Variable(1, f32.x(2)) for _ in acc]
+        self.steps = math.gcd(block_length, block_k) // MMA_K
+        """A block may begin every so many MMAs."""
+        self._stages_apart = (
+            block_length if block_length > block_k and not block_length % block_k else 0
+        )
+
+    @classmethod
+    def of(cls, tile: Tile, acc: list[Accumulator], block_k: int) -> _Units | None:
+        if isinstance(tile.b, PackedLoader) and tile.b.scale_mode is ScaleMode.RESCALED:
+            return cls(acc, tile.b.matrix.format.block_length, block_k)
+        return None
+
+    @contextmanager
+    def changing(
+        self, weights: list[_Weights], k: Value, step: int
+    ) -> Iterator[Callable[[], None]]:
+        """Runs its body if a block begins at this step, with the ratios worked out before it."""
+        ratios = []
+        for unit, each in zip(self._units, weights, strict=True):
+            new = each.tile(step // 4).scales.units(step % 4, unit.value)
+            ratios.append(wgmma.fence_operand(unit.value * vector([rcp_approx(x) for x in new])))
+            unit.value = new
+        with when(k % self._stages_apart == 0) if self._stages_apart else nullcontext():
+            yield partial(self._multiply, ratios)
+
+    def leave(self) -> None:
+        self._multiply([unit.value for unit in self._units])
+
+    def _multiply(self, factors: list[Value]) -> None:
+        for acc, factor in zip(self._acc, factors, strict=True):
+            by_slot = factor[[0, 0, 1, 1] * (acc.type.length // 4)]
+            acc.value = wgmma.fence_operand(wgmma.fence_operand(acc.value) * by_slot)
 
 
 class _Weights:
@@ -143,16 +203,17 @@ class _Weights:
     def __init__(self, pipeline: Pipeline, tile: Tile, type: Type, mma_tile: int, k: Value) -> None:
         self._b, self._type, stage = pipeline.b, type, pipeline.stage.value
         self._start = pipeline.smem(stage)[1], pipeline.mma_tile_start(mma_tile)
-        self._tile = cache(partial(pipeline.weight_tile, tile, stage, mma_tile, k))
+        if isinstance(self._b, PackedStage):
+            self.tile = pipeline.weight_tiles(tile, stage, mma_tile, k)
 
     def operands(self, steps: range) -> list[Value] | list[SmemDescriptor]:
         """Gives the A operand of each of these MMAs: a descriptor, or a dequantized fragment."""
         if isinstance(self._b, DenseStage):
             return self._b.descriptors(*self._start)[steps.start : steps.stop]
         if not self._b.kind.transposed:
-            return [wgmma.fence_operand(self._tile(i // 4).fragment(i % 4)) for i in steps]
+            return [wgmma.fence_operand(self.tile(i // 4).fragment(i % 4)) for i in steps]
         # Each step has a packed tile of its own, of which each warp wants other columns.
-        tiles = [self._tile(step) for step in steps]
+        tiles = [self.tile(step) for step in steps]
         fragments = Variable(0, self._type.x(8 * len(steps)))
         for warp in range(4):
             with when(wave() % 4 == warp):
@@ -163,7 +224,11 @@ class _Weights:
 def _stage_layouts(config: Config, x: DenseKind, b: Kind) -> tuple[OperandStage, OperandStage]:
     activations = DenseStage("x", x, config.block_m, config.block_k)
     if isinstance(b, PackedKind):
-        return activations, PackedStage("b", b, config.block_n, config.block_k)
+        format = b.layout.format
+        is_scaled_once = format.block_length == MAX_EXTENT and len(format.block_planes) == 1
+        return activations, PackedStage(
+            "b", b, config.block_n, config.block_k, () if is_scaled_once else streams(b)
+        )
     return activations, DenseStage("b", b, config.block_n, config.block_k)
 
 
@@ -172,9 +237,30 @@ def _stage_layouts(config: Config, x: DenseKind, b: Kind) -> tuple[OperandStage,
 
 def supports(backend: GpuBackend, problem: Problem) -> Inputs | None:
     """Gives the inputs for this kernel, if it can run the problem."""
-    if "wgmma" in backend.gpu.target.features and tma_can_load(problem.b):
-        return Inputs.of(backend, problem, k_major=False)
-    return None
+    b, can_load = problem.b, "wgmma" in backend.gpu.target.features and tma_can_load(problem.b)
+    inputs = Inputs.of(backend, problem, k_major=False) if can_load else None
+    if not inputs or not isinstance(b, Packed) or not b.layout.format.offset:
+        return inputs
+    if not _rescales(inputs) or not sm90_offsets.supports(b.layout.format, problem.k):
+        return None
+    start = round_up(inputs.workspace, 256)
+    sums, launch = sm90_offsets.prepass(backend, inputs.x, start)
+    end = start + math.prod(sums.shape) * sums.dtype.itemsize
+    return replace(inputs, sums=sums, prepass=(*inputs.prepass, launch), workspace=end)
+
+
+def _dequants(inputs: Inputs) -> Dequants:
+    """The weights' scales rescale, unless they hold for all of K or x promotes as it goes."""
+    b, kind = inputs.problem.b.kind, inputs.problem.kind
+    changes_along_k = (
+        isinstance(b, PackedKind) and not b.transposed and constant_run(b) < MAX_EXTENT
+    )
+    x_is_steady = promotion.interval(kind, (inputs.x_dequant, None)) in (None, promotion.ONCE)
+    return inputs.dequants(may_rescale=changes_along_k and x_is_steady)
+
+
+def _rescales(inputs: Inputs) -> bool:
+    return any(x and x.rescales for x in _dequants(inputs))
 
 
 def plans(backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
@@ -207,13 +293,16 @@ def _plan(inputs: Inputs, config: Config, problem: Problem) -> Plan:
     """`problem` is the inputs' own, or its split-K slices."""
     gpu, x = inputs.backend.gpu, inputs.x.broadcast(problem.a.shape)
     x_stage, b_stage = _stage_layouts(config, inputs.x_kind, problem.b.kind)
-    key = KernelKey(kernel, (gpu, problem.kind, inputs.x_kind, inputs.dequants(), config))
-    launch = persistent_launch(gpu, key, problem, config, x_stage.maps(x) | b_stage.maps(problem.b))
+    key = KernelKey(kernel, (gpu, problem.kind, inputs.x_kind, _dequants(inputs), config))
+    maps = x_stage.maps(x) | b_stage.maps(problem.b)
+    if inputs.sums:
+        sums = inputs.sums.broadcast((*problem.a.shape[:-1], inputs.sums.shape[-1]))
+        maps |= sm90_offsets.stage_layout(config).maps(sums)
+    launch = persistent_launch(gpu, key, problem, config, maps)
     m, n, cluster = config.block_m, config.block_n, config.cluster_k
     summary = f"wgmma in {inputs.type}, tiles of {m} x {n}, {config.stages} stages"
-    return inputs.plan(
-        f"many_rows {m}x{n}" + f" cluster {cluster}" * (cluster > 1), summary, launch
-    )
+    name = f"many_rows {m}x{n}" + f" cluster {cluster}" * (cluster > 1)
+    return replace(inputs.plan(name, summary, launch), rescales=_rescales(inputs))
 
 
 def _configs(inputs: Inputs) -> Iterator[tuple[Config, int]]:
@@ -267,12 +356,13 @@ def _deepest(inputs: Inputs, config: Config, slices: int) -> Config | None:
 
 def _most_accumulators(inputs: Inputs) -> int:
     """Gives the most for block_m * mma_tiles. Promotion and looked-up scales take registers too."""
-    b, dequants = inputs.problem.b, inputs.dequants()
+    b, dequants = inputs.problem.b, _dequants(inputs)
     interval = promotion.interval(inputs.problem.kind, dequants)
     if dequants[0] and not dequants[0].folds and interval != promotion.ONCE:
         return 64 if interval and interval >= 64 else 32
     has_odd_blocks = isinstance(b, Packed) and b.layout.format.block_length % 16
-    return 256 if interval is None and not has_odd_blocks else 128
+    is_light = interval is None or (interval == promotion.ONCE and not dequants[0])
+    return 256 if is_light and not has_odd_blocks else 128
 
 
 def _cycles(inputs: Inputs, config: Config, slices: int) -> float:

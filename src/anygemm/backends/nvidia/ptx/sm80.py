@@ -123,6 +123,12 @@ def cvt_e4m3x2(low: Value, high: Value) -> Value:
     )
 
 
+def rcp_approx(x: Value) -> Value:
+    """Gives 1 / x within a unit in the last place, and exactly for a power of two."""
+    text = "rcp.approx.ftz.f32 %0, %1;"
+    return Instruction("rcp", (f32,), (f32,), Assembly(text), "sm_80", pure=True)(x)
+
+
 def cp_async(
     target: Pointer, source: Pointer, valid_bytes: Index, keep: bool = False, size: int = 16
 ) -> None:

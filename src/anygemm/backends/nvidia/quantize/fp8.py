@@ -15,7 +15,7 @@ from anygemm.common.convert import ConversionKind, digits, find_chunk, shape
 from anygemm.common.header import header_words, update_header
 from anygemm.common.packed import PackedMatrix
 from anygemm.common.quantize import quotients, scale_for
-from anygemm.formats import Format, NumberType, e4m3
+from anygemm.formats import Format, e4m3
 from anygemm.lang.control import Variable, loop, when
 from anygemm.lang.memory import shared
 from anygemm.lang.threads import barrier, block, from_lane, lane, thread, wave
@@ -36,7 +36,7 @@ HELD = 4
 
 def supports(format: Format) -> bool:
     by_rows = format.block in ((1, None), (1, GROUP)) and not format.tensor_scale
-    return by_rows and format.element == e4m3 and not isinstance(format.scale, NumberType)
+    return by_rows and format.element == e4m3 and format.scale.bits == 32
 
 
 def launches(request: Request) -> list[Launch]:
