@@ -15,6 +15,7 @@ import torch
 
 import anygemm as ag
 from anygemm.bench import Result, Rival, Timing, Workload, describe_machine, measure, race
+from anygemm.bench.weights import rebuilt
 from anygemm.torch import Linear
 
 HAS_HUMMING = importlib.util.find_spec("humming") is not None
@@ -38,7 +39,7 @@ def in_bfloat16(operands):
     if workload.a != "float16" or workload.b == "float16":
         return {}
     x = operands.x.bfloat16()
-    weights = operands.copies(operands.b, lambda: ag.quantize(operands.w, workload.b, axis=-2))
+    weights = operands.copies(operands.b, lambda: rebuilt(operands.b))
     return {"bf16": Rival(lambda i: ag.gemm(x, weights[i]), len(weights))}
 
 

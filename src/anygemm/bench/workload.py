@@ -14,8 +14,9 @@ import anygemm as ag
 from anygemm import reference
 from anygemm.arrays import view
 from anygemm.bench.race import Result, Rival, Timing, race
+from anygemm.bench.weights import integer_tensor, rebuilt
 from anygemm.dispatch import device_name, to_numpy
-from anygemm.formats import FORMATS, Format, dtypes
+from anygemm.formats import FORMATS, Format, as_format, dtypes
 
 COLD_BYTES = 256 << 20
 """Copies of the weights fill this many bytes and take turns, so that no cache holds the next."""
@@ -51,6 +52,8 @@ class Workload:
                 raise ValueError(f"{kind!r} is none of {', '.join((*FORMATS, *DENSE_TYPES))}")
         if not _is_format(self.a) and not _is_format(self.b) and self.a != self.b:
             raise ValueError(f"peers need dense operands of one type, not {self.a} and {self.b}")
+        if self.spread and _is_integer(self.b):
+            raise ValueError(f"spread needs weights whose elements are floats, not {self.b}")
 
     def __str__(self) -> str:
         sizes = " x ".join(map(str, (*self.batch, self.m, self.n, self.k)))
@@ -79,12 +82,13 @@ class WorkloadData:
 
     def ours(self, every_solution: bool) -> dict[str, Rival]:
         workload = self.workload
-        weights = self.copies(self.b, lambda: self._operand(self._like(self.w, 1), 1))
+        again = rebuilt if _is_format(workload.b) else lambda b: self._like(b, 1)
+        weights = self.copies(self.b, lambda: again(self.b))
         out_dtype = self.peer_type if _is_format(workload.a) and _is_format(workload.b) else None
 
         def rival(solution: ag.Plan | None) -> Rival:
             def call(i: int) -> Any:
-                a = self._operand(self.x, 0) if workload.quantizes_a else self.a
+                a = self._quantized(self.x, 0) if workload.quantizes_a else self.a
                 return ag.gemm(a, weights[i], self.c, out_dtype=out_dtype, solution=solution)
 
             return Rival(call, len(weights))
@@ -118,15 +122,13 @@ class WorkloadData:
         rows, columns = (
             np.linspace(0, n - 1, CHECKED, dtype=int) for n in (workload.m, workload.n)
         )
-        a, b = (
-            x.dequantize("float64") if isinstance(x, ag.QuantizedTensor) else x
-            for x in (self.a, self.b)
+        (a, of_a), (b, of_b) = (
+            _sample(self.a, (..., rows, slice(None))),
+            _sample(self.b, (..., columns)),
         )
         c = None if self.c is None else _on_host(self.c[..., columns])
         acc_type = dtypes.float64 if self.peer_type in ("float64", "complex128") else dtypes.float32
-        expected = reference.product(
-            _on_host(a[..., rows, :]), _on_host(b[..., columns]), c, sums=acc_type
-        )
+        expected = reference.product(a, b, c, sums=acc_type, magnitudes=(of_a, of_b))
 
         def error_of(name: str, result: Any) -> float:
             sample = _on_host(result[..., rows, :][..., columns])
@@ -164,9 +166,16 @@ class WorkloadData:
 
     def _operand(self, values: Any, which: int) -> Any:
         kind = (self.workload.a, self.workload.b)[which]
-        if not _is_format(kind):
-            return values
-        return ag.quantize(values, kind, axis=-1 if self.workload.layouts[which] == "r" else -2)
+        if _is_integer(kind):
+            return integer_tensor(values, as_format(kind), self._axis(which), self._random)
+        return self._quantized(values, which) if _is_format(kind) else values
+
+    def _quantized(self, values: Any, which: int) -> ag.QuantizedTensor:
+        kind = (self.workload.a, self.workload.b)[which]
+        return ag.quantize(values, kind, axis=self._axis(which))
+
+    def _axis(self, which: int) -> int:
+        return -1 if self.workload.layouts[which] == "r" else -2
 
     def _dequantized(self, operand: Any, which: int) -> Any:
         is_quantized = isinstance(operand, ag.QuantizedTensor)
@@ -196,6 +205,20 @@ def measure(
 
 def _is_format(kind: str | Format) -> bool:
     return isinstance(kind, Format) or kind in FORMATS
+
+
+def _is_integer(kind: str | Format) -> bool:
+    return _is_format(kind) and as_format(kind).is_integer
+
+
+def _sample(operand: Any, index: tuple[Any, ...]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Gives some of an operand's values, and the magnitudes that the error bound counts."""
+    is_quantized = isinstance(operand, ag.QuantizedTensor)
+    values = _on_host((operand.dequantize("float64") if is_quantized else operand)[index])
+    if not is_quantized or not operand.format.offset:
+        return values, values
+    offsets, _ = _sample(rebuilt(operand, scales=operand.scales() * 0).dequantize("float64"), index)
+    return values, np.abs(values - offsets) + np.abs(offsets)
 
 
 def _on_host(array: Any) -> NDArray[Any]:
