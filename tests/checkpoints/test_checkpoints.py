@@ -109,10 +109,8 @@ def test_gguf_from_its_own_writer(tmp_path):
     x, kinds = RANDOM.standard_normal((3, 5, 96), np.float32), gguf.GGMLQuantizationType
     x[0, 0, :32] = 2.0**-126
     with np.errstate(all="ignore"):
-        blocks = {
-            kind: gguf.quantize(x, kind)
-            for kind in (kinds.MXFP4, kinds.Q8_0, kinds.Q4_0, kinds.BF16)
-        }
+        blocks = {kind: gguf.quantize(x, kind) for kind in (kinds.MXFP4, kinds.Q8_0, kinds.BF16)}
+    blocks[kinds.IQ4_NL] = np.zeros((5, 54), np.uint8)
     writer = gguf.GGUFWriter(tmp_path / "m.gguf", "llama")
     writer.add_token_list(["a", "\N{SNOWMAN}"])
     writer.add_custom_alignment(64)
@@ -128,8 +126,8 @@ def test_gguf_from_its_own_writer(tmp_path):
         )
     np.testing.assert_array_equal(loaded["BF16.weight"], x.astype(ml_dtypes.bfloat16))
     np.testing.assert_array_equal(loaded["norm.weight"], x[1, 1])
-    with pytest.raises(ValueError, match=r"m\.gguf: Q4_0\.weight: ggml type Q4_0 is not"):
-        loaded["Q4_0.weight"]
+    with pytest.raises(ValueError, match=r"m\.gguf: IQ4_NL\.weight: ggml type IQ4_NL is not"):
+        loaded["IQ4_NL.weight"]
 
 
 @pytest.mark.parametrize("producer", ["compressed-tensors", "quark", "modelopt"])

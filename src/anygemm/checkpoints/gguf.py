@@ -1,16 +1,15 @@
-"""Reads the GGUF container, and its MXFP4, NVFP4 and Q8_0 tensors."""
+"""Reads the GGUF container, and its quantized tensors."""
 
 from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
-import numpy as np
-
-from anygemm.checkpoints.layer import Array, Layer, Tensors, read_tensor_scale
+from anygemm.checkpoints import ggml
+from anygemm.checkpoints.layer import Layer, Tensors, read_tensor_scale
 from anygemm.checkpoints.stored import (
     MAX_HEADER_BYTES,
     MAX_TENSORS,
@@ -19,67 +18,10 @@ from anygemm.checkpoints.stored import (
     Unreadable,
     check_limit,
 )
-from anygemm.formats import FORMATS, Format, dtypes
+from anygemm.formats import dtypes
 from anygemm.tensor import QuantizedTensor
 
 MAGIC = b"GGUF"
-
-
-class _Blocks(NamedTuple):
-    format: Format
-    length: int
-    split: Callable[[Array], tuple[Array, Array]]
-    """Splits an array of block records into codes and scales."""
-
-
-def _mxfp4(blocks: Array) -> tuple[Array, Array]:
-    codes, scales = _nibbles(blocks["codes"]), blocks["scale"]
-    # ggml has no NaN scale, and its quantizer gives that byte to blocks of tiny numbers.
-    return codes, np.where((scales == 255) & ~(codes & 7).any(axis=-1), np.uint8(0), scales)
-
-
-def _nvfp4(blocks: Array) -> tuple[Array, Array]:
-    scales = blocks["scale"]
-    return _nibbles(blocks["codes"]), np.where(scales == 0x7F, np.uint8(0), scales)
-
-
-def _q8(blocks: Array) -> tuple[Array, Array]:
-    """Splits Q8_0 blocks. Our int8 means code / 64, so the scales are multiplied by 64."""
-    return blocks["codes"], blocks["scale"].astype(np.float32) * 64
-
-
-def _nibbles(codes: Array) -> Array:
-    """Unpacks 4-bit codes: the low nibbles are a block's first half, the high its second."""
-    return np.concatenate([codes & 15, codes >> 4], axis=-1)
-
-
-_MXFP4 = np.dtype([("scale", "u1"), ("codes", "u1", 16)])
-_NVFP4 = np.dtype([("scale", "u1", 4), ("codes", "u1", (4, 8))])
-_Q8 = np.dtype([("scale", "<f2"), ("codes", "u1", 32)])
-_BLOCKS = {
-    _MXFP4: _Blocks(FORMATS["mxfp4"], 32, _mxfp4),
-    _NVFP4: _Blocks(FORMATS["nvfp4"], 64, _nvfp4),
-    _Q8: _Blocks(Format("int8", "float32", 32), 32, _q8),
-}
-_TYPES = {
-    **{24 + i: np.dtype(f"i{1 << i}") for i in range(4)},
-    0: dtypes.float32,
-    1: dtypes.float16,
-    28: dtypes.float64,
-    30: dtypes.bfloat16,
-    8: _Q8,
-    39: _MXFP4,
-    40: _NVFP4,
-}
-_UNREAD_TYPES = dict(
-    [
-        *enumerate(("Q4_0", "Q4_1"), 2),
-        *enumerate(("Q5_0", "Q5_1"), 6),
-        *enumerate(("Q8_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q8_K", "IQ2_XXS"), 9),
-        *enumerate(("IQ2_XS", "IQ3_XXS", "IQ1_S", "IQ4_NL", "IQ3_S", "IQ2_S", "IQ4_XS"), 17),
-        *((29, "IQ1_M"), (34, "TQ1_0"), (35, "TQ2_0"), (41, "Q1_0")),
-    ]
-)
 _UINT16, _UINT32, _STRING, _ARRAY = 2, 4, 8, 9
 _VALUE_BYTES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
 
@@ -116,8 +58,9 @@ def read_header(file: File) -> tuple[list[Stored | Unreadable], int]:
 
 
 def layers(tensors: Tensors) -> Iterator[Layer]:
-    for blocks in [x for x in tensors.values() if x.dtype in _BLOCKS]:
-        kind, stem = _BLOCKS[tensors.pop(blocks.name).dtype], blocks.name.removesuffix(".weight")
+    for blocks in [x for x in tensors.values() if x.dtype in ggml.BY_RECORD]:
+        kind = ggml.BY_RECORD[tensors.pop(blocks.name).dtype]
+        stem = blocks.name.removesuffix(".weight")
         shape, format = (*blocks.shape[:-1], blocks.shape[-1] * kind.length), kind.format
         scale = tensors.pop(f"{stem}.scale", None) if format.tensor_scale else None
         counts = 1, math.prod(shape[:-2])
@@ -127,11 +70,15 @@ def layers(tensors: Tensors) -> Iterator[Layer]:
 
 
 def _read(blocks: Stored, scale: Stored | None, shape: tuple[int, ...]) -> QuantizedTensor:
-    format, _, split = _BLOCKS[blocks.dtype]
-    codes, scales = split(blocks.read())
-    tensor_scale = read_tensor_scale(scale, shape) if format.tensor_scale else None
-    grid = scales.reshape(format.scales_shape(shape))
-    return QuantizedTensor.from_codes(codes.reshape(shape), grid, format, tensor_scale)
+    kind = ggml.BY_RECORD[blocks.dtype]
+    found = kind.planes(blocks.read())
+    planes: dict[str, Any] = {
+        x.name: found[x.name].reshape(x.shape(shape)) for x in kind.format.block_planes
+    }
+    if kind.format.tensor_scale:
+        planes["tensor_scale"] = read_tensor_scale(scale, shape)
+    codes = found["codes"].reshape(shape)
+    return QuantizedTensor.from_codes(codes, format=kind.format, **planes)
 
 
 def _placed(
@@ -143,19 +90,17 @@ def _placed(
         if end is not None and offset != end:
             raise ValueError(f"{name} starts at byte {offset} of the data, not at {end}")
         file.check_holds(start, offset)
-        if kind not in _TYPES:
+        if kind not in ggml.DTYPES:
             end = None
-            type = _UNREAD_TYPES.get(kind, kind)
-            cause = f"ggml type {type} is not supported; MXFP4, NVFP4, Q8_0 and plain numbers are"
-            yield Unreadable(name, file, cause)
+            yield Unreadable(name, file, ggml.refusal(kind))
             continue
-        if blocks := _BLOCKS.get(_TYPES[kind]):
+        if blocks := ggml.BLOCK_TYPES.get(kind):
             if not shape or 0 in shape or shape[-1] % blocks.length:
                 raise ValueError(
                     f"{name} is {shape}, which is not rows of blocks of {blocks.length}"
                 )
             shape = (*shape[:-1], shape[-1] // blocks.length)
-        stored = Stored(name, _TYPES[kind], shape, file, start + offset)
+        stored = Stored(name, ggml.DTYPES[kind], shape, file, start + offset)
         file.check_holds(stored.offset, stored.nbytes)
         end = offset + stored.nbytes + -stored.nbytes % alignment
         yield stored
