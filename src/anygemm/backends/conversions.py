@@ -8,9 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from anygemm.backends.base import Backend
-from anygemm.common import convert
+from anygemm.common import convert, quantize_integers
 from anygemm.common import quantize as quantizing
 from anygemm.common.convert import ConversionKind
+from anygemm.formats.blocks import granule
 from anygemm.formats.format import Plane
 from anygemm.lang import ceil_div
 from anygemm.problem.layout import Layout
@@ -85,8 +86,7 @@ def quantize(backend: Backend, x: Dense, y: Packed, rule: str | None) -> Plan:
     else:
         words = 1 + math.prod(conversion.grid) * quantizing.words_per_block(format, rule)
         conversion.arguments["workspace_words"] = words
-        encoding = conversion.each(conversion.tile_rows, quantizing.encode_rows, None, False)
-        launches = [*_choose_scales(conversion, rule), encoding]
+        launches = list(_in_passes(conversion, rule))
 
     clears = [clear(backend, y.base, _HEADER_WORDS)]
     if words:
@@ -94,15 +94,20 @@ def quantize(backend: Backend, x: Dense, y: Packed, rule: str | None) -> Plan:
     return Plan("quantize", "", (*clears, *launches), 8 * words * conversion.matrices)
 
 
-def _choose_scales(conversion: Converter, rule: str | None) -> Iterator[Launch]:
+def _in_passes(conversion: Converter, rule: str | None) -> Iterator[Launch]:
     format = conversion.layout.format
-    granules = conversion.shape[0] * ceil_div(conversion.shape[1], quantizing.granule(format))
-    yield conversion.each(granules, quantizing.measure_blocks, rule)
+    kernels = quantize_integers if format.is_integer else quantizing
+    granules = conversion.shape[0] * ceil_div(conversion.shape[1], granule(format))
+    yield conversion.each(granules, kernels.measure_blocks, rule)
     if format.tensor_scale:
         yield conversion.each(math.prod(conversion.grid), quantizing.measure_matrices, rule)
     if rule == "mse":
-        yield conversion.each(granules, quantizing.measure_errors, rule)
-    yield conversion.each(math.prod(conversion.padded_grid), quantizing.choose_scales, rule)
+        yield conversion.each(granules, kernels.measure_errors, rule)
+    yield conversion.each(math.prod(conversion.padded_grid), kernels.choose_scales, rule)
+    if format.is_integer:
+        yield conversion.each(conversion.tile_rows, quantize_integers.encode_rows)
+    else:
+        yield conversion.each(conversion.tile_rows, quantizing.encode_rows, None, False)
 
 
 def store_planes(backend: Backend, planes: dict[Plane, Dense], y: Packed) -> list[Launch]:

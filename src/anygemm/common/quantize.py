@@ -1,4 +1,4 @@
-"""Quantizes bit for bit as `formats.blocks` defines it.
+"""Quantizes to float elements, bit for bit as `formats.blocks` defines it.
 
 `quantize_tile` works on values in registers. The general kernels follow it, each as one thread's
 work, in the order in which they run. A format whose blocks lie within a tile's row needs only
@@ -15,10 +15,10 @@ from typing import NamedTuple
 
 from anygemm.common.convert import ConversionKind, digits, find_block, find_chunk, grid_shape, shape
 from anygemm.common.header import atomic_max, note_frags
-from anygemm.common.numbers import decode_finite, decode_scale, encode_finite, widen
+from anygemm.common.numbers import decode_finite, decode_scale, encode_finite, narrow, widen
 from anygemm.common.packed import PackedMatrix
 from anygemm.formats import Format, NumberType, blocks, dtypes
-from anygemm.formats.blocks import ERROR_UNIT, FLOAT32_MAX, FLOAT32_TINY
+from anygemm.formats.blocks import ERROR_UNIT, FLOAT32_MAX, FLOAT32_TINY, granule
 from anygemm.lang import COLUMNS, Variable, ceil_div, loop, when
 from anygemm.lang.math import exponent_of
 from anygemm.lang.memory import Pointer, argument, pointer_argument
@@ -76,12 +76,9 @@ def widened(bits: Value, conversion: ConversionKind) -> Value:
     return widen(bits, dtype, f64 if dtype in (dtypes.float64, dtypes.int32, dtypes.int64) else f32)
 
 
-def granule(format: Format) -> int:
-    """Gives the length of the aligned runs of a row that always lie in one block."""
-    return math.gcd(format.block_length, 64)
-
-
 def words_per_block(format: Format, rule: str | None) -> int:
+    if format.is_integer:
+        return 2 + (rule == "mse") * blocks.INTEGER_CANDIDATES
     return 1 + (rule == "mse") * len(blocks.candidate_steps(format.scale))
 
 
@@ -89,11 +86,11 @@ def is_row_by_row(layout: Layout, rule: str | None) -> bool:
     """Tells whether the thread that encodes a row of a tile can also choose its scales."""
     format = layout.format
     in_a_row = format.block_rows == 1 and layout.tile_k % format.block_length == 0
-    return in_a_row and format.block_length >= 8 and rule != "mse"
+    return in_a_row and format.block_length >= 8 and rule != "mse" and not format.is_integer
 
 
 class Workspace(NamedTuple):
-    """A matrix's 64-bit words: its amax, then each block's amax and the errors of `mse`."""
+    """A matrix's 64-bit words: its amax, then each block's extremes and the errors of `mse`."""
 
     start: Pointer
     stride: int
@@ -117,12 +114,17 @@ class Workspace(NamedTuple):
 
 def measure_blocks(index: Value, conversion: ConversionKind, rule: str | None) -> None:
     """Raises a block's amax to that of one granule."""
-    format, (x, _, block) = conversion.layout.format, _load_granule(index, conversion, rule)
-    amax = _amax([x], len(x)).to(f64).view(u64)
+    format, (x, _, block) = conversion.layout.format, load_granule(index, conversion, rule)
+    raise_extreme(block, _amax([x], len(x)), format)
+
+
+def raise_extreme(word: Pointer, size: Value, format: Format) -> None:
+    """Raises a block's word to a granule's magnitude, which may be NaN."""
+    bits = size.to(f64).view(u64)
     if format.block == (1, granule(format)):
-        block.store(amax)
+        word.store(bits)
     else:
-        atomic_max(block, amax)
+        atomic_max(word, bits)
 
 
 def measure_matrices(index: Value, conversion: ConversionKind, rule: str | None) -> None:
@@ -134,7 +136,7 @@ def measure_matrices(index: Value, conversion: ConversionKind, rule: str | None)
 
 def measure_errors(index: Value, conversion: ConversionKind, rule: str | None) -> None:
     """Adds one granule's squared error under each of its block's candidate scales."""
-    format, (x, workspace, block) = conversion.layout.format, _load_granule(index, conversion, rule)
+    format, (x, workspace, block) = conversion.layout.format, load_granule(index, conversion, rule)
     x = clamp(x.to(f64), -FLOAT32_MAX, FLOAT32_MAX)
     amax, tensor_scale = _usable(block.load().view(f64)), workspace.tensor_scale(format)
     first = _first_choice(amax, tensor_scale, format, rule)
@@ -169,7 +171,7 @@ def choose_scales(index: Value, conversion: ConversionKind, rule: str | None) ->
 
 def measure_rows(index: Value, conversion: ConversionKind, rule: str | None) -> None:
     """Raises a matrix's amax to that of one row of a tile."""
-    format, (x, _, matrix, _, _) = conversion.layout.format, _load_tile_row(index, conversion)
+    format, (x, _, matrix, _, _) = conversion.layout.format, load_tile_row(index, conversion)
     amax = fold(maximum, _usable(_amax([x], format.block_length)))
     atomic_max(Workspace.of(matrix, format, rule).start, amax.to(f64).view(u64))
 
@@ -179,7 +181,7 @@ def encode_rows(
 ) -> None:
     """Encodes one row of a tile, under scales that it chooses or that are in place already."""
     layout, format = conversion.layout, conversion.layout.format
-    x, target, matrix, row, column = _load_tile_row(index, conversion)
+    x, target, matrix, row, column = load_tile_row(index, conversion)
     run, tensor_scale = math.gcd(format.block_length, layout.tile_k), None
     if format.tensor_scale:
         tensor_scale = Workspace.of(matrix, format, rule).tensor_scale(format)
@@ -197,16 +199,23 @@ def encode_rows(
         starts = range(0, layout.tile_k, run)
         scales = vector([target.block_of(row, column + at).bits() for at in starts])
         codes = _encode(x, scales, format, tensor_scale)
+    store_tile_row(target, row, column, codes, [scales])
 
-    frags = []
+
+def store_tile_row(
+    target: PackedMatrix, row: Value, column: Value, codes: Value, planes: Sequence[Value]
+) -> None:
+    """Stores the codes, and notes in the header each plane's entries for their equal runs."""
+    layout, run, frags = target.layout, len(codes) // len(planes[0]), []
     for frag in range(layout.frags):
         held = [frag * layout.frag_step + at for at in layout.columns]
-        frags.append((codes[held], scales[[held[g[0]] // run for g in layout.scale_groups]]))
+        runs = [held[slots[0]] // run for slots in layout.scale_groups]
+        frags.append((codes[held], vector([entries[runs] for entries in planes])))
     target.store_row(row, column, [codes for codes, _ in frags])
     note_frags(target, frags)
 
 
-def _load_tile_row(
+def load_tile_row(
     index: Value, conversion: ConversionKind
 ) -> tuple[Value, PackedMatrix, Value, Value, Value]:
     """Gives the values, the target, and their matrix, row and column. Rows vary fastest."""
@@ -217,7 +226,7 @@ def _load_tile_row(
     return x, target, matrix, top + row, column
 
 
-def _load_granule(
+def load_granule(
     index: Value, conversion: ConversionKind, rule: str | None
 ) -> tuple[Value, Workspace, Pointer]:
     format, (rows, columns) = conversion.layout.format, shape()
@@ -287,7 +296,7 @@ def _first_choice(amax: Value, tensor_scale: Value, format: Format, rule: str | 
     elif isinstance(scale, NumberType):
         code = encode_finite(amax / element.max, scale).view(i32)
     else:
-        code = (amax / element.max).to(f32).view(i32)
+        code = narrow(amax / element.max, format.scale_dtype).to(i32)
     least, most, _ = blocks.scale_code_limits(scale)
     code = where(amax > 0, clamp(code, least, most), 0)
     return code - _overflows(code, tensor_scale, format).to(i32)

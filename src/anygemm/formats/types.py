@@ -164,6 +164,22 @@ class FloatScale:
     def __repr__(self) -> str:
         return self.name
 
+    @property
+    def bias(self) -> int:
+        return (1 << self.bits - self.mantissa_bits - 2) - 1
+
+    @property
+    def max_code(self) -> int:
+        """The bits of the largest finite value."""
+        return (2 * self.bias + 1 << self.mantissa_bits) - 1
+
+    def round(self, x: NDArray[np.float64], how: np.ufunc) -> NDArray[np.int64]:
+        """Gives the bits of numbers from 0 up, rounded by `np.rint` or `np.ceil`. It saturates."""
+        exponent = np.frexp(np.maximum(x, 2.0 ** (1 - self.bias)))[1].astype(np.int64) - 1
+        steps = how(np.ldexp(x, self.mantissa_bits - exponent)).astype(np.int64)
+        below = exponent + self.bias - 1 << self.mantissa_bits
+        return np.asarray(np.minimum(below + steps, self.max_code))
+
 
 e2m1 = NumberType("e2m1", 2, 1, bias=1, max_code=0x07)
 e2m3 = NumberType("e2m3", 2, 3, bias=1, max_code=0x1F)
