@@ -18,7 +18,7 @@ from anygemm.lang.memory import shared
 from anygemm.lang.threads import barrier, block, thread
 from anygemm.lang.trace import Kernel
 from anygemm.lang.types import f32, u16
-from anygemm.lang.values import ceil_div, round_up, vector
+from anygemm.lang.values import ceil_div, iota, round_up, vector, where
 from anygemm.problem.gemm import Problem
 from anygemm.problem.layout import Layout
 from anygemm.problem.operand import Dense, DenseKind, Packed
@@ -64,8 +64,7 @@ def gather(
         barrier()
         permutation = PackedMatrix.declare("b", layout, (m, k), []).permutation()
         with loop(thread() * _VECTOR, k, THREADS * _VECTOR) as column:
-            # The last vector may reach into the matrix's padding, which is never used.
-            order = (permutation + column).load(_VECTOR) & pitch - 1
+            order = where(column + iota(_VECTOR) < k, (permutation + column).load(_VECTOR), 0)
             for i in range(rows):
                 target.store(
                     first + i, column, vector([held[i * pitch + at] for at in order]), COLUMNS
