@@ -25,12 +25,25 @@ from anygemm.bench import (
     use_threads,
 )
 from anygemm.bench.workload import WorkloadData
+from anygemm.checkpoints.ggml import BLOCK_TYPES
 
 FORMATS = ("mxfp4", "nvfp4", "mxfp6", "mxfp8")
+ROWS = (2, 4, 8, 16, 32, 64, 256, 1024)
 
 
 def measured(workloads):
     return (measure(workload, "cpu", more_peers=[ggml_peer.rivals]) for workload in workloads)
+
+
+def beside_own(workload, other, name, factor=1):
+    """The rival is another product of ours, whose time counts `factor` times."""
+    ours, theirs = (WorkloadData(x, "cpu") for x in (workload, other))
+    rivals = ours.ours(False) | {name: theirs.ours(False)["anygemm"]}
+    error, times = ours.checker()("anygemm", rivals["anygemm"].call(0)), race(rivals, "cpu")
+    own = Timing(times[name] * factor, 0)
+    return Result(
+        str(workload), "", 0, {"anygemm": Timing(times["anygemm"], error), f"own {name}": own}
+    )
 
 
 def sample():
@@ -51,22 +64,7 @@ def other_types():
             Workload(1024, 1024, 1024, type, type, "rr"),
             Workload(1024, 1024, 1024, layouts="rr"),
         )
-        operands = [WorkloadData(workload, "cpu") for workload in workloads]
-        rivals = {
-            name: x.ours(False)["anygemm"]
-            for name, x in zip(("anygemm", "own float32"), operands, strict=True)
-        }
-        error, times = (
-            operands[0].checker()("anygemm", rivals["anygemm"].call(0)),
-            race(rivals, "cpu"),
-        )
-        own = Timing(times["own float32"] * (4 if type == "complex64" else 1), 0)
-        yield Result(
-            str(workloads[0]),
-            "",
-            0,
-            {"anygemm": Timing(times["anygemm"], error), "own float32": own},
-        )
+        yield beside_own(*workloads, "float32", 4 if type == "complex64" else 1)
 
 
 def one_row():
@@ -74,8 +72,19 @@ def one_row():
 
 
 def some_rows():
-    every = product(FORMATS, (2, 4, 8, 16, 32, 64, 256, 1024))
+    every = product(FORMATS, ROWS)
     return measured(Workload(m, 4096, 4096, "float32", format) for format, m in every)
+
+
+def integers():
+    """GGUF's types beside ggml, and then pairs of our own formats that should be as fast."""
+    formats = [kind.format for kind in BLOCK_TYPES.values() if kind.format.is_integer]
+    yield from measured(Workload(1, 8192, 8192, "float32", format) for format in formats)
+    act_order = ag.Format("uint4", "bfloat16", 128, zero_point="stored", permuted=True)
+    pairs = ("int4", "mxfp4"), ("int4_zp", "mxfp4"), (act_order, "int4_zp")
+    for (ours, other), m in product(pairs, (1, *ROWS)):
+        workloads = (Workload(m, 4096, 4096, "float32", format) for format in (ours, other))
+        yield beside_own(*workloads, other)
 
 
 def both_narrow():
@@ -159,6 +168,7 @@ SECTIONS = {
         other_types,
         one_row,
         some_rows,
+        integers,
         both_narrow,
         cliffs,
         quantize,

@@ -4,6 +4,8 @@ A vector load gives each lane a word of its own row. The word's low half belongs
 columns and its high half to the odd ones, so one 16-bit operation treats a pair of columns.
 Four-bit codes are looked up. A longer one, with its fields put where a float16 has its own,
 converts to its value over a fixed power of two, which the scale then takes on.
+Integers are masked into a float32's mantissa, and one subtraction takes off its leading one and
+the zero point together.
 """
 
 from __future__ import annotations
@@ -22,7 +24,17 @@ from anygemm.common.scaling import bias_correction
 from anygemm.formats.format import Plane
 from anygemm.lang.trace import current
 from anygemm.lang.types import f16, f32, f64, i16, i32, u8, u16, u32
-from anygemm.lang.values import Index, Value, as_value, iota, minimum, shuffle, vector
+from anygemm.lang.values import (
+    Index,
+    Value,
+    as_value,
+    constant,
+    iota,
+    minimum,
+    pin,
+    shuffle,
+    vector,
+)
 from anygemm.problem.layout import PANEL, Layout
 
 
@@ -38,6 +50,11 @@ class PairLayout(Layout):
         return pair // 4 * 16 + (0, 8, 4, 12)[pair % 4] if bits == 4 else pair * bits
 
 
+def _leading_one(place: int) -> float:
+    """Gives the power of two in whose float32 mantissa that bit is worth 1."""
+    return 2.0 ** (f32.mantissa_bits - place)
+
+
 class StoredTile:
     """Dequantizes `lanes` rows of one tile of a packed operand, in registers."""
 
@@ -48,7 +65,8 @@ class StoredTile:
         features = frozenset() if self._is_fallback else current().target.features
         self._decode, self._correction, self._order = self._by_arithmetic, 0, list(range(lanes))
         if loader.matrix.format.is_integer:
-            self._decode = self._as_integers
+            self._order.sort(key=lambda row: row & 2)
+            self._decode = self._in_mantissas
         elif self._element.bits == 4 and "avx512f" in features:
             self._decode = self._by_float_table
         elif self._element.bits == 4 and features & {"avx2", "neon"}:
@@ -59,15 +77,18 @@ class StoredTile:
             self._decode, self._correction = self._as_float16, bias
         self._unit = self._element.min_positive / 2.0**self._correction
         self._loader, self._entries = loader, cache(self._load_entries)
+        self._windows = cache(self._load_windows)
 
     def pairs(self, pair: int) -> list[Value]:
         """Gives two columns' unscaled elements, as two vectors in which a row has two lanes."""
         assert isinstance(self._matrix.layout, PairLayout)
-        elements = self._decode(*divmod(self._matrix.layout.start(pair), 16))
-        if not self._matrix.format.zero_point:
+        word, place = divmod(self._matrix.layout.start(pair), 16)
+        elements = self._decode(word, place)
+        if not self._matrix.format.is_integer:
             return elements
-        zeros = self._paired(pair, lambda slot: self._block(slot).zero_points())
-        return [x - zero.view(i32).to(x.type) for x, zero in zip(elements, zeros, strict=True)]
+        zeros = self._paired(pair, lambda slot: self._block(slot).zero_points().view(i32).to(f32))
+        terms, type = zip(elements, zeros, strict=True), f64 if self._is_fallback else f32
+        return [(x - (zero + _leading_one(place))).to(type) for x, zero in terms]
 
     def scales(self, slot: int) -> Value:
         """Gives a column's scales, with a row in each lane."""
@@ -114,9 +135,25 @@ class StoredTile:
         order = [row + side * self._lanes for row in self._order for side in range(2)]
         return shuffle(even, odd, order).split(self._lanes)
 
-    def _as_integers(self, word: int, place: int) -> list[Value]:
-        codes = (self._at_top(word, place) >> (16 - self._element.bits)).to(i32).split(self._lanes)
-        return [x.to(f64 if self._is_fallback else f32) for x in codes]
+    def _in_mantissas(self, word: int, place: int) -> list[Value]:
+        """Gives codes plus `_leading_one`. One AND keeps a code where it is and picks an exponent.
+
+        window   ? 11111111 nnnnnnn ......cccc......    n is the next half, if codes go on there
+        mask     0 eeeeeeee 0000000 0000001111000000
+        """
+        exponent = f32.bias + f32.mantissa_bits - place
+        mask = exponent << f32.mantissa_bits | self._element.max_code << place
+        return [(x & mask).view(f32) for x in self._windows(word)]
+
+    def _load_windows(self, word: int) -> list[Value]:
+        """Widens a word's halves to 32 bits each, with ones where a float32 has its exponent."""
+        low = self._halves(word)
+        goes_on = 16 * (word + 1) % self._element.bits
+        high = (self._halves(word + 1) if goes_on else constant(0, low.type)) | 0x7F80
+        places = product(self._order, range(2), (0, len(low)))
+        both = shuffle(low, high, [2 * row + half + side for row, half, side in places])
+        # LLVM would otherwise apply the ones anew after each mask.
+        return [x if self._is_fallback else pin(x) for x in both.view(u32).split(self._lanes)]
 
     def _by_float_table(self, word: int, place: int) -> list[Value]:
         table = self._element.values[:16].tolist()

@@ -13,21 +13,23 @@ from anygemm.backends.cpu import tasks
 from anygemm.backends.cpu.chip import Cpu
 from anygemm.backends.cpu.dequant import StoredTile
 from anygemm.backends.cpu.isa import CACHE_LINE, prefetch
-from anygemm.backends.cpu.pack import Scratch, pack
+from anygemm.backends.cpu.pack import Pair, Scratch, pack
 from anygemm.backends.cpu.tasks import NC, Config, Microtile, Task, fast_dequants
 from anygemm.common.loaders import PackedLoader
 from anygemm.common.scaling import Accumulator
 from anygemm.common.scheduler import Dequants, Gemm
 from anygemm.lang import COLUMNS, Kernel, Pointer, Variable, argument, f32, i32, loop, shared, u64
-from anygemm.lang.values import Value, ceil_div, fma, minimum, pin, round_up
+from anygemm.lang.values import Value, ceil_div, fma, fold, minimum, pin, round_up
 from anygemm.problem.gemm import Problem, ProblemKind
-from anygemm.problem.layout import PANEL
-from anygemm.problem.operand import Packed
+from anygemm.problem.layout import PANEL, Layout
+from anygemm.problem.operand import Packed, PackedKind
 from anygemm.runtime.plan import KernelKey, Plan
 
 BLOCK_M = 48
 KC = 8192
 PREFETCH_BYTES = 2048
+MIN_PROMOTED = 16
+"""Shorter blocks scale their weights."""
 MICROTILES = {32: [(1, 2), (2, 2), (4, 2), (8, 1), (12, 1)], 16: [(1, 2), (2, 1), (4, 1)]}
 """The rows of A and vectors of B that fit in so many registers."""
 
@@ -66,7 +68,10 @@ def _weights_as_b(problem: Problem) -> Problem:
 
 
 def few_rows(cpu: Cpu, kind: ProblemKind, dequants: Dequants, config: Config) -> Kernel:
-    lanes, pitch = config.vector.length, config.kc + CACHE_LINE // f32.size
+    assert isinstance(kind.b, PackedKind)
+    lanes, layout = config.vector.length, kind.b.layout
+    uses_sums = _uses_sums(layout, config.mr)
+    pitch = KC + uses_sums * KC // MIN_PROMOTED + CACHE_LINE // f32.size
     with Kernel("few_rows", cpu.target) as kernel:
         scratch = shared(f32, BLOCK_M * pitch, align=CACHE_LINE)
         a = Scratch(lambda row, k: scratch + (row * pitch + k), COLUMNS, config.vector)
@@ -76,8 +81,11 @@ def few_rows(cpu: Cpu, kind: ProblemKind, dequants: Dequants, config: Config) ->
         assert isinstance(b, PackedLoader)
         last = round_up(b.shape[0], PANEL) - lanes
         with loop(tile.k_start, task.k_stop, config.kc) as pc:
-            kc = round_up(minimum(tile.k_stop - pc, config.kc), b.matrix.layout.tile_k)
-            pack(tile.a, (tile.row, pc), (round_up(task.rows, config.mr), kc), a)
+            kc = round_up(minimum(tile.k_stop - pc, config.kc), layout.tile_k)
+            size = round_up(task.rows, config.mr), kc
+            pack(tile.a, (tile.row, pc), size, a)
+            if uses_sums:
+                _add_up_blocks(a, size, layout)
             with loop(0, task.columns, config.nr) as j, loop(0, task.rows, config.mr) as i:
                 ns = [minimum(tile.column + j + n, last) for n in range(0, config.nr, lanes)]
                 rows = [a.at(i + r, 0) for r in range(config.mr)]
@@ -87,14 +95,37 @@ def few_rows(cpu: Cpu, kind: ProblemKind, dequants: Dequants, config: Config) ->
     return kernel
 
 
+def _promotes(layout: Layout, mr: int) -> bool:
+    """With so few rows, promoting each block's sums costs less than scaling its weights."""
+    is_long = len(layout.scale_groups[0]) >= MIN_PROMOTED
+    return mr <= 2 and is_long and layout.format.element.emax <= 8
+
+
+def _uses_sums(layout: Layout, mr: int) -> bool:
+    """Whether offsets multiply each block's sum of A.
+
+    A zero point cannot: its term would cancel, and leave an error that the bound does not allow.
+    """
+    return layout.format.offset and _promotes(layout, mr)
+
+
+def _sum_at(row: Pointer, k: Value, layout: Layout) -> Pointer:
+    """The sums of a packed row's blocks follow its values."""
+    return row + KC + k // len(layout.scale_groups[0])
+
+
+def _add_up_blocks(a: Scratch, size: Pair, layout: Layout) -> None:
+    length = len(layout.scale_groups[0])
+    with loop(0, size[0]) as i, loop(0, size[1], length) as k:
+        _sum_at(a.at(i, 0), k, layout).store(fold(add, a.at(i, k).load(length)))
+
+
 def _multiply(
     rows: list[Pointer], b: PackedLoader, ns: list[Value], pc: Value, kc: Value, lanes: int
 ) -> Microtile:
     """Multiplies each of A's `rows` by the `lanes` rows of B at each of `ns`, over `kc` of K."""
     layout, type, blocks = b.matrix.layout, f32.x(lanes), b.matrix.layout.scale_groups
-    # With so few rows, promoting each block's sums costs less than scaling its weights.
-    promotes = len(rows) <= 2 and min(map(len, blocks)) >= 16 and layout.format.element.emax <= 8
-    promotes &= not layout.format.offset
+    promotes = _promotes(layout, len(rows))
     dequantize = StoredTile.pairs if promotes else StoredTile.scaled_pairs
     # FMAs add to two halves for each vector of B. Promotion adds those into one accumulator.
     acc = [[Accumulator(type) for _ in ns * (2 - promotes)] for _ in rows]
@@ -116,6 +147,10 @@ def _multiply(
             for line, halves in zip(acc, partials, strict=True) if promotes else ():
                 for total, tile, x in zip(line, tiles, _add_halves(tiles[0], halves), strict=True):
                     total.promote(x, tile.scales(slots[0]))
+            for row, line in zip(rows, acc, strict=True) if _uses_sums(layout, len(rows)) else ():
+                of_a = _sum_at(row, k + slots[0], layout).load().repeat(lanes)
+                for total, tile in zip(line, tiles, strict=True):
+                    total.promote(of_a, tile.offsets(slots[0]))
     return [[x.value for x in line] if promotes else _add_halves(tiles[0], line) for line in acc]
 
 
