@@ -235,7 +235,7 @@ WEIGHTS = "config_groups/group_0/weights"
 @pytest.mark.parametrize(
     ("sample", "path", "value", "message"),
     [
-        ("quark-mxfp4", "quant_method", "awq", "'awq' is none of"),
+        ("quark-mxfp4", "quant_method", "hqq", "'hqq' is none of"),
         ("quark-mxfp4", "global_quant_config/weight/dtype", "mx", "'mx' is none of"),
         ("quark-mxfp4", "global_quant_config/weight/dtype", "fp6_e2m3", "mxfp6 of .64, 170. needs"),
         ("quark-mxfp4", "global_quant_config/weight/group_size", 64, "needs .64, 4."),
@@ -249,8 +249,8 @@ WEIGHTS = "config_groups/group_0/weights"
         (
             "compressed-tensors-mxfp4",
             "config_groups/group_0/format",
-            "pack-quantized",
-            "is none of",
+            "marlin-24",
+            "'marlin-24' is none of",
         ),
         ("compressed-tensors-mxfp4", f"{WEIGHTS}/symmetric", False, "needs symmetric"),
         ("compressed-tensors-mxfp8", f"{WEIGHTS}/type", "int", "needs symmetric 8-bit floats"),

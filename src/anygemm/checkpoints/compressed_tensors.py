@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from anygemm.checkpoints import compressed_integers
+from anygemm.checkpoints.configs import check_among, checked_pattern
+from anygemm.checkpoints.integers import act_ordered
 from anygemm.checkpoints.layer import E4M3, Array, Layer, Tensors, layer, stems
 from anygemm.formats import FORMATS, Format
 from anygemm.tensor import QuantizedTensor
@@ -22,11 +26,21 @@ _LAYOUTS = {
     "float-quantized": ("e4m3", 8, "float32"),
     "naive-quantized": ("e4m3", 8, "float32"),
 }
+_PACKED_INTEGERS = "pack-quantized"
+_INTEGER_LAYOUTS = (_PACKED_INTEGERS, "int-quantized", "naive-quantized")
 WRITABLE = [
     FORMATS[name]
-    for name in ("mxfp4", "mxfp6", "mxfp8", "nvfp4", "fp8", "fp8_row", "fp8_group", "fp8_block")
+    for name in (
+        *("mxfp4", "mxfp6", "mxfp8", "nvfp4", "fp8", "fp8_row", "fp8_group", "fp8_block"),
+        *("int4", "int4_zp", "int8_row"),
+    )
 ]
-MAX_PATTERN_CHOICES = 8
+
+
+class _Scheme(NamedTuple):
+    layout: str
+    format: Format
+    needs_g_idx: bool
 
 
 def layers(tensors: Tensors, config: Any) -> Iterator[Layer]:
@@ -37,14 +51,21 @@ def layers(tensors: Tensors, config: Any) -> Iterator[Layer]:
     if (status := config.get("quantization_status", "compressed")) not in ("compressed", "frozen"):
         raise ValueError(f"quantization_status is {status!r}; save the model compressed")
     groups = [group for group in (config["config_groups"] or {}).values() if group["weights"]]
-    formats = {
-        target: _format(group.get("format") or config["format"], group["weights"])
+    schemes = {
+        target: _scheme(group.get("format") or config["format"], group["weights"])
         for group in groups
         for target in group["targets"]
     }
-    distinct = set(formats.values())
+    distinct, shuffled = set(schemes.values()), act_ordered(tensors, ".weight_g_idx")
     for stem in stems(tensors, ".weight_scale"):
-        format = next(iter(distinct)) if len(distinct) == 1 else _targeted(stem, formats)
+        scheme = next(iter(distinct)) if len(distinct) == 1 else _targeted(stem, schemes)
+        if (format := scheme.format).is_integer:
+            if scheme.needs_g_idx and f"{stem}.weight_g_idx" not in tensors:
+                raise ValueError(f"{stem}.weight_g_idx is missing, though the config has actorder")
+            format = replace(format, permuted=stem in shuffled)
+            is_packed = scheme.layout == _PACKED_INTEGERS
+            yield compressed_integers.layer(tensors, stem, format, is_packed)
+            continue
         data = tensors.pop(f"{stem}.{_data_name(format)}")
         scales = tensors.pop(f"{stem}.weight_scale")
         global_scale = tensors.pop(f"{stem}.weight_global_scale") if format.tensor_scale else None
@@ -63,6 +84,9 @@ def can_hold(format: Format, columns: int) -> bool:
 def parts(name: str, tensor: QuantizedTensor) -> Iterator[tuple[str, Array]]:
     """Gives the named arrays that store a quantized matrix, which must be on the host."""
     stem, format = name.removesuffix(".weight"), tensor.format
+    if format.is_integer:
+        yield from compressed_integers.parts(stem, tensor)
+        return
     data, scales = tensor.packed(), tensor.scales()
     yield f"{stem}.{_data_name(format)}", data.view(E4M3) if format.element.bits == 8 else data
     scales = scales.reshape(1) if format.block == (None, None) else scales
@@ -74,9 +98,14 @@ def parts(name: str, tensor: QuantizedTensor) -> Iterator[tuple[str, Array]]:
 def config_for(format: Format, quantized: Sequence[str], others: Sequence[str]) -> dict[str, Any]:
     """Makes a `quantization_config`. Both lists name modules as transformers does."""
     key = format.element.name, format.element.bits, format.scale.name
-    name = next(name for name, known in _LAYOUTS.items() if known == key)
+    name = next((name for name, known in _LAYOUTS.items() if known == key), _PACKED_INTEGERS)
     rows, length = format.block
-    weights = {"type": "float", "num_bits": key[1], "symmetric": True, "dynamic": False}
+    weights: dict[str, Any] = {
+        "type": "int" if format.is_integer else "float",
+        "num_bits": format.element.bits,
+        "symmetric": format.zero_point != "stored",
+        "dynamic": False,
+    }
     if length is None:
         weights |= {"strategy": "channel" if rows else "tensor"}
     elif rows == 1:
@@ -127,39 +156,40 @@ def _data_name(format: Format) -> str:
     return "weight" if format.element.bits == 8 else "weight_packed"
 
 
-def _format(name: str, weights: Any) -> Format:
-    if name not in _LAYOUTS:
-        raise ValueError(f"format {name!r} is none of {', '.join(_LAYOUTS)}")
-    element, bits, scale = _LAYOUTS[name]
-    found = weights["type"], weights["num_bits"], weights.get("symmetric", True)
-    if found != ("float", bits, True):
-        raise ValueError(f"{name} needs symmetric {bits}-bit floats, but the config has {weights}")
-    strategy = weights["strategy"]
+def _scheme(layout: str, weights: Any) -> _Scheme:
+    check_among("format", layout, dict.fromkeys((*_LAYOUTS, *_INTEGER_LAYOUTS)))
     blocks = {
         "tensor": (None, None),
         "channel": (1, None),
         **dict.fromkeys(("group", "tensor_group"), weights.get("group_size") or 0),
         "block": weights.get("block_structure") or 0,
     }
-    if strategy not in blocks:
-        raise ValueError(f"strategy {strategy!r} is none of {', '.join(blocks)}")
-    return Format(element, scale, blocks[strategy], tensor_scale=scale == "ue4m3")
+    block = blocks[check_among("strategy", weights["strategy"], blocks)]
+    kind, bits, is_symmetric = weights["type"], weights["num_bits"], weights.get("symmetric", True)
+    if kind == "int" and layout in _INTEGER_LAYOUTS:
+        middle = 1 << check_among("num_bits", bits, range(2, 9)) - 1
+        zero_point: Any = middle if is_symmetric else "stored"
+        format = Format(f"uint{bits}", "float32", block, zero_point=zero_point)
+        is_shuffled = weights.get("actorder") in ("group", "dynamic", True)
+        return _Scheme(layout, format, is_shuffled and weights["strategy"] == "group")
+    if layout not in _LAYOUTS:
+        raise ValueError(f"{layout} needs integers, but the config has {weights}")
+    element, needed, scale = _LAYOUTS[layout]
+    if (kind, bits, is_symmetric) != ("float", needed, True):
+        raise ValueError(
+            f"{layout} needs symmetric {needed}-bit floats, but the config has {weights}"
+        )
+    return _Scheme(layout, Format(element, scale, block, tensor_scale=scale == "ue4m3"), False)
 
 
-def _targeted(module: str, formats: dict[str, Format]) -> Format:
-    """Finds a module's format: by its exact name, or else a pattern, or else its class."""
-    patterns = [x for x in sorted(formats) if x.startswith("re:") and _matches(x[3:], module)]
-    for target in (module, *patterns, "Linear"):
-        if target in formats:
-            return formats[target]
+def _targeted(module: str, schemes: dict[str, _Scheme]) -> _Scheme:
+    """Finds a module's scheme: by its exact name, or else a pattern, or else its class."""
+    patterns = (x for x in sorted(schemes) if x.startswith("re:"))
+    for target in (
+        module,
+        *(x for x in patterns if checked_pattern(x[3:]).match(module)),
+        "Linear",
+    ):
+        if target in schemes:
+            return schemes[target]
     raise ValueError(f"{module} is quantized, but no entry of config_groups targets it")
-
-
-def _matches(pattern: str, module: str) -> bool:
-    repeats, choices = len(re.findall(r"\.[*+{]", pattern)), len(re.findall(r"[*+?{(]", pattern))
-    if re.search(r"\)[*+{]", pattern) or repeats > 4 or choices > MAX_PATTERN_CHOICES:
-        raise ValueError(f"the target {pattern!r} could take too long to match; simplify it")
-    try:
-        return re.match(pattern, module) is not None
-    except re.error as error:
-        raise ValueError(f"the target {pattern!r} is no regular expression: {error}") from None

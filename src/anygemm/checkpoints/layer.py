@@ -58,12 +58,12 @@ def layer(
     byte_types = (dtypes.uint8, E8M0 if format.scale == e8m0 else E4M3)
     _check_type(scales, byte_types if format.scale_dtype == dtypes.uint8 else _FLOAT_SCALES, format)
     grid = format.scales_shape(shape)
-    is_scalar = format.block == (None, None) and not _without_last_ones(scales.shape)
-    if not (arrange or is_scalar) and _without_last_ones(scales.shape) != _without_last_ones(grid):
+    is_scalar = format.block == (None, None) and not without_last_ones(scales.shape)
+    if not (arrange or is_scalar) and without_last_ones(scales.shape) != without_last_ones(grid):
         raise ValueError(f"{scales.name} is {scales.shape}, but {format} of {shape} needs {grid}")
     if tensor_scale:
         _check_type(tensor_scale, _FLOAT_SCALES, format)
-        if _without_last_ones(tensor_scale.shape) not in ((), _without_last_ones(shape[:-2])):
+        if without_last_ones(tensor_scale.shape) not in ((), without_last_ones(shape[:-2])):
             raise ValueError(
                 f"{tensor_scale.name} is {tensor_scale.shape}, but needs one number for each matrix"
             )
@@ -112,5 +112,5 @@ def _check_type(part: Stored, allowed: tuple[np.dtype[Any], ...], format: Format
         )
 
 
-def _without_last_ones(shape: Shape) -> Shape:
-    return _without_last_ones(shape[:-1]) if shape[-1:] == (1,) else shape
+def without_last_ones(shape: Shape) -> Shape:
+    return without_last_ones(shape[:-1]) if shape[-1:] == (1,) else shape

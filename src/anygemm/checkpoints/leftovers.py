@@ -56,7 +56,8 @@ def _stem(name: str) -> str:
 
 def _may_be_codes(stored: Stored) -> bool:
     is_weight = stored.name.endswith((".weight", "_proj"))
-    return is_weight and stored.dtype.itemsize == 1 and stored.dtype.kind != "b"
+    is_byte = stored.dtype.itemsize == 1 and stored.dtype.kind != "b"
+    return is_weight and (is_byte or stored.dtype.name == "uint32")  # MLX packs into words.
 
 
 def _suffixes(name: str, stems: Container[str]) -> Iterator[str]:

@@ -11,11 +11,15 @@ from typing import Any
 
 from anygemm.arrays import NUMPY, Library, library_named, to_torch
 from anygemm.checkpoints import (
+    autoround,
+    awq,
     compressed_tensors,
+    configs,
     deepseek,
     folders,
     gguf,
     gpt_oss,
+    gptq,
     leftovers,
     modelopt,
     native,
@@ -23,7 +27,7 @@ from anygemm.checkpoints import (
     safetensors,
     torchao,
 )
-from anygemm.checkpoints.folders import PathLike, read_json
+from anygemm.checkpoints.folders import PathLike
 from anygemm.checkpoints.layer import Layer, Tensors
 from anygemm.checkpoints.stored import (
     MAX_NAME_LENGTH,
@@ -40,8 +44,11 @@ from anygemm.tensor import in_library
 Entry = Stored | Layer | Unreadable
 
 _PRODUCERS = {
+    "auto-round": autoround.layers,
+    "awq": awq.layers,
     "compressed-tensors": compressed_tensors.layers,
     "fp8": deepseek.layers,
+    "gptq": gptq.layers,
     "modelopt": modelopt.layers,
     "mxfp4": gpt_oss.layers,
     "quark": quark.layers,
@@ -106,7 +113,7 @@ def _entries(
     unreadable = {name: x for name, x in stored.items() if name not in tensors}
     if is_gguf:
         layers, method = list(gguf.layers(tensors)), None
-    elif "anygemm_format_version" in metadata and (path.is_file() or not _config_path(path)):
+    elif "anygemm_format_version" in metadata and (path.is_file() or not configs.config_path(path)):
         # Whatever else is there was saved as a plain array.
         return _merged(unreadable, list(native.layers(tensors)), tensors)
     else:
@@ -148,13 +155,15 @@ def _producers_layers(
     path: Path, tensors: Tensors, metadata: dict[str, str]
 ) -> tuple[list[Layer], str | None]:
     """Gives the quantized layers, and the `quant_method` that the config names."""
-    config_path = _config_path(path)
-    config = _quantization(config_path) if config_path else {}
+    config_path = configs.config_path(path)
+    config = configs.quantization(config_path) if config_path else {}
     method = "anygemm" if native.CONFIG.items() <= config.items() else config.get("quant_method")
     if config and method not in (*_PRODUCERS, *_SELF_DESCRIBING):
         known = ", ".join((*_PRODUCERS, *_SELF_DESCRIBING))
+        table = config.get("load_in_4bit") and config.get("bnb_4bit_quant_type")
+        detail = f" ({str(table).upper()})" if table else ""
         with blaming(config_path or path):
-            raise ValueError(f"quant_method {method!r} is none of {known}")
+            raise ValueError(f"quant_method {method!r}{detail} is none of {known}")
     layers = [
         *native.layers(tensors),
         *torchao.layers(tensors, metadata),
@@ -169,28 +178,6 @@ def _producers_layers(
         with blaming(config_path, f"with {files.pop() if len(files) == 1 else 'its shards'}"):
             layers += _PRODUCERS[method](tensors, config)
     return layers, method
-
-
-def _config_path(path: Path) -> Path | None:
-    """Finds the first config file beside the weights that describes their quantization."""
-    folder = path if path.is_dir() else path.parent
-    found = (folder / name for name in ("config.json", "hf_quant_config.json"))
-    return next((file for file in found if file.exists() and _quantization(file)), None)
-
-
-def _quantization(file: Path) -> dict[str, Any]:
-    config = read_json(file)
-    with blaming(file):
-        if file.name == "hf_quant_config.json":
-            return {**config["quantization"], "quant_method": "modelopt"}
-        sections = config, config.get("text_config") or {}
-        found = (
-            x.get(key) for x in sections for key in ("quantization_config", "compression_config")
-        )
-        chosen = dict(next(filter(None, found), {}))
-        if chosen and "expert_dtype" in config:  # DeepSeek-V4 keeps it at the top level.
-            chosen.setdefault("expert_dtype", config["expert_dtype"])
-        return {"quant_method": "modelopt", **chosen} if "quant_algo" in chosen else chosen
 
 
 def _merged(entries: dict[str, Entry], layers: list[Layer], tensors: Tensors) -> dict[str, Entry]:
