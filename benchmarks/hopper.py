@@ -1,4 +1,4 @@
-"""Every Hopper figure in docs/performance.md. Needs PyTorch, and Humming for its columns.
+"""Every Hopper figure in docs/performance.md. Needs PyTorch, and Humming and vLLM for theirs.
 
 Usage: python benchmarks/hopper.py OUT.json [SECTION ...]
 """
@@ -8,6 +8,7 @@ import json
 import statistics
 import sys
 import time
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -16,31 +17,51 @@ import torch
 import anygemm as ag
 from anygemm.bench import Result, Rival, Timing, Workload, describe_machine, measure, race
 from anygemm.bench.weights import rebuilt
+from anygemm.conformance.cases import Q4_K
 from anygemm.torch import Linear
 
 HAS_HUMMING = importlib.util.find_spec("humming") is not None
 if HAS_HUMMING:
     import humming_peer
+PEERS = [humming_peer.rivals] if HAS_HUMMING else []
+if importlib.util.find_spec("vllm"):
+    import vllm_peers
+
+    PEERS.append(vllm_peers.rivals)
 
 SHAPES = ((8192, 8192), (4096, 4096), (28672, 4096), (4096, 14336), (5760, 2880))
 ROWS = (1, 8, 16, 32, 64, 128, 256, 1024, 4096)
+OTHER_SHAPES = ((6144, 4096), (14336, 4096), (7168, 2048))
+OTHER_ROWS = (3, 12, 47, 200, 777)
 CUBE = (4096, 4096, 4096)
 BF16 = {"dtype": torch.bfloat16, "device": "cuda"}
+INT4 = ag.FORMATS["int4"]
+ACT_ORDER = replace(INT4, permuted=True)
 
 
 def measured(workloads):
-    peers = [in_bfloat16, *([humming_peer.rivals] if HAS_HUMMING else [])]
+    peers = [in_bfloat16, in_order, *PEERS]
     return (measure(workload, "cuda", more_peers=peers) for workload in workloads)
 
 
 def in_bfloat16(operands):
-    """Float16 activations on narrow weights also race our own bf16 kernel."""
+    """Float16 activations on narrow floats also race our own bf16 kernel."""
     workload = operands.workload
-    if workload.a != "float16" or workload.b == "float16":
+    if workload.a != "float16" or workload.b == "float16" or operands.b.format.is_integer:
         return {}
     x = operands.x.bfloat16()
     weights = operands.copies(operands.b, lambda: rebuilt(operands.b))
     return {"bf16": Rival(lambda i: ag.gemm(x, weights[i]), len(weights))}
+
+
+def in_order(operands):
+    """Act-order weights also race the same codes and scales with no permutation."""
+    if operands.workload.b != ACT_ORDER:
+        return {}
+    plain = rebuilt(operands.b, INT4, permutation=None)
+    weights = operands.copies(plain, lambda: rebuilt(plain))
+    x = operands.x[:, operands.b.planes()["permutation"][:, 0].long()].contiguous()
+    return {"in order": Rival(lambda i: ag.gemm(x, weights[i]), len(weights))}
 
 
 def narrow():
@@ -55,8 +76,36 @@ def float16():
 
 def odd():
     """Shapes that no rule was fitted to."""
-    every = product(((6144, 4096), (14336, 4096), (7168, 2048)), (3, 12, 47, 200, 777))
+    every = product(OTHER_SHAPES, OTHER_ROWS)
     return measured(Workload(m, n, k, "bfloat16", "mxfp4") for (n, k), m in every)
+
+
+def integers():
+    every = product(("int4", "int4_zp"), ("bfloat16", "float16"), SHAPES, ROWS)
+    return measured(Workload(m, n, k, a, format) for format, a, (n, k), m in every)
+
+
+def odd_integers():
+    """Shapes that no rule was fitted to."""
+    every = product(OTHER_SHAPES, OTHER_ROWS)
+    return measured(Workload(m, n, k, "bfloat16", "int4") for (n, k), m in every)
+
+
+def short_groups():
+    formats = (ag.Format("uint4", "float16", 32, zero_point=8), Q4_K)
+    every = product(formats, SHAPES, (1, 8, 16, 4096))
+    return measured(Workload(m, n, k, "bfloat16", format) for format, (n, k), m in every)
+
+
+def act_order():
+    every = product(SHAPES, (1, 4096))
+    return measured(Workload(m, n, k, "bfloat16", ACT_ORDER) for (n, k), m in every)
+
+
+def float_scales():
+    formats = ("fp8", "fp8_row", "fp8_group", "fp8_block", "int8_row")
+    every = product(formats, SHAPES, (256, 1024, 4096))
+    return measured(Workload(m, n, k, "bfloat16", format) for format, (n, k), m in every)
 
 
 def both_narrow():
@@ -186,7 +235,10 @@ def host():
 
 SECTIONS = {
     f.__name__: f
-    for f in (narrow, float16, odd, both_narrow, wide_scales, dense, grouped, quantize, host)
+    for f in (
+        *(narrow, float16, odd, integers, odd_integers, short_groups, act_order, float_scales),
+        *(both_narrow, wide_scales, dense, grouped, quantize, host),
+    )
 }
 
 

@@ -6,6 +6,7 @@ import json
 import torch
 from humming.layer import HummingLayer
 from humming.tune import get_heuristics_config
+from int4_checkpoint import as_words, checkpoint
 
 from anygemm.bench import Rival
 
@@ -25,27 +26,33 @@ WEIGHTS = {
 
 def layer(weights, format, fp8_inputs=False):
     """From dense weights, [N, K] or [E, N, K]. It quantizes them in its own way."""
-    *experts, n, k = weights.shape
-    made = HummingLayer(
-        shape_n=n,
-        shape_k=k,
-        pad_n_to_multiple=256,
-        pad_k_to_multiple=128,
-        weight_config=dict(WEIGHTS[format]),
-        input_config={"dtype": "float8e4m3"} if fp8_inputs else None,
-        num_experts=experts[0] if experts else None,
-        torch_dtype=weights.dtype,
-    ).cuda()
+    made = _empty_layer(weights.shape, weights.dtype, WEIGHTS[format], fp8_inputs)
     made.load_from_unquantized(weights.contiguous())
+    made.transform()
+    return made
+
+
+def integer_layer(held):
+    """From our own codes, scales and zero points."""
+    tensors = {"weight": held.words, "weight_scale": held.scales}
+    config = {"dtype": "int4", "group_size": held.group_size}
+    if held.zero_points is not None:
+        tensors["zero_point"], config["has_zero_point"] = as_words(held.zero_points.T).T, True
+    n, words = held.words.shape
+    made = _empty_layer((n, 8 * words), held.scales.dtype, config)
+    made.load_from_tensors(tensors)
     made.transform()
     return made
 
 
 def rivals(operands):
     workload = operands.workload
-    if workload.b not in WEIGHTS or workload.a not in ("bfloat16", "fp8_row"):
+    if held := checkpoint(operands):
+        first = integer_layer(held)
+    elif workload.b in WEIGHTS and workload.a in ("bfloat16", "fp8_row"):
+        first = layer(operands.b.dequantize("bfloat16").T, workload.b, workload.a == "fp8_row")
+    else:
         return {}
-    first = layer(operands.b.dequantize("bfloat16").T, workload.b, workload.a == "fp8_row")
     layers = [first, *(copy.deepcopy(first) for _ in operands.copies(operands.b, lambda: None)[1:])]
     return _both_ways(
         first, "dense", workload.m, lambda i, **how: layers[i](operands.x, **how), len(layers)
@@ -59,6 +66,20 @@ def grouped_rivals(experts, x, routings):
         return experts(x, expert_layout=offsets[i], **how)
 
     return _both_ways(experts, "grouped_contiguous", len(x), call, len(offsets))
+
+
+def _empty_layer(shape, dtype, weight_config, fp8_inputs=False):
+    *experts, n, k = shape
+    return HummingLayer(
+        shape_n=n,
+        shape_k=k,
+        pad_n_to_multiple=256,
+        pad_k_to_multiple=128,
+        weight_config=dict(weight_config),
+        input_config={"dtype": "float8e4m3"} if fp8_inputs else None,
+        num_experts=experts[0] if experts else None,
+        torch_dtype=dtype,
+    ).cuda()
 
 
 def _both_ways(made, gemm_type, m, call, copies):
