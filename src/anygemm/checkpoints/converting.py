@@ -31,7 +31,7 @@ _WEIGHTS_AGAIN = re.compile(
     r"^(model|consolidated).*\.safetensors$"
     r"|(?<!^adapter_model)\.(bin|pt|pth|ckpt|gguf|onnx|h5|msgpack|ot|tflite|index\.json)$"
 )
-_EXPERTS_THAT_TRANSFORMERS_READS = ("mxfp4", "mxfp6", "fp8", "fp8_row")
+_EXPERTS_THAT_TRANSFORMERS_READS = ("mxfp4", "mxfp6", "fp8", "fp8_row", "int4", "int8_row")
 
 Selector = Callable[[Checkpoint, dict[str, Any], Sequence[str]], Selection]
 """Chooses the layers, given the model's config and the patterns to skip."""
@@ -193,9 +193,12 @@ class Conversion:
         values = parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=np.float32)
         if names[0] in self._selection.transposed:
             values = values.mT
-        whole = quantize(values, self.format, rule=self._rule)
+        if self.is_compressed_tensors and self.format.is_integer:
+            whole = _with_scales_exact_in(self._dtype(values), values, self.format, self._rule)
+        else:
+            whole = quantize(values, self.format, rule=self._rule)
         scales, nan_code = whole.scales(), blocks.scale_code_limits(self.format.scale)[2]
-        if (np.isnan(scales) if scales.dtype.kind == "f" else scales == nan_code).any():
+        if (scales == nan_code if scales.dtype == np.uint8 else np.isnan(scales)).any():
             raise ValueError(
                 f"{' or '.join(names)} holds a NaN or an infinity; mend it, or --skip it"
             )
@@ -203,6 +206,24 @@ class Conversion:
             return {names[0]: whole}
         ends = np.cumsum([len(part) for part in parts]).tolist()
         return {x: whole[end - len(p) : end] for x, p, end in zip(names, parts, ends, strict=True)}
+
+    def _dtype(self, values: Array) -> str:
+        """Gives the type in which transformers loads the model, unless it is told another."""
+        return str(self._config.get("dtype") or self._config.get("torch_dtype") or values.dtype)
+
+
+def _with_scales_exact_in(
+    dtype: str, values: Array, format: Format, rule: str | None
+) -> QuantizedTensor:
+    """Quantizes with scales that lose nothing when transformers casts them to the model's type."""
+    if dtype not in ("float16", "bfloat16") or dtype == format.scale.name:
+        return quantize(values, format, rule=rule)
+    is_wider = format.scale_dtype == np.float32
+    narrow = Format(format.element, dtype, format.block, **format.options) if is_wider else format
+    found = quantize(values, narrow, rule=rule)
+    # A bfloat16 changes only if it is far below float16's least normal number.
+    planes = found.planes() | {"scales": found.scales().astype(dtype)}
+    return QuantizedTensor.from_codes(found.codes(), format=format, **planes)
 
 
 def dense_entries(checkpoint: Checkpoint) -> list[Stored]:
