@@ -68,7 +68,9 @@ def test_demo_on_a_folder(tmp_path, device):
     (folder := tmp_path / "[red]model").mkdir()
     save_file({"up.weight": weights, "norm.weight": weights[0]}, folder / "model.safetensors")
     output = run("demo", "--model", folder, "--device", device)
-    assert all(word in output for word in ("[red]model", "mxfp6", "dB", "960 x 1024 x 1024"))
+    assert all(
+        word in output for word in ("[red]model", "mxfp6", "int4", "dB", "960 x 1024 x 1024")
+    )
 
 
 def test_check_reports_failures(monkeypatch):
@@ -85,6 +87,13 @@ def test_compile(tmp_path):
     assert "102400" in output and "waves per SIMD" in output
     assert "v_mfma_scale" in next(tmp_path.glob("*.s")).read_text()
     assert next(tmp_path.glob("*.hsaco")).read_bytes().startswith(b"\x7fELF")
+
+
+def test_bench_and_compile_take_integers(tmp_path):
+    sizes = "-b", "int4_zp", "-m", 2, "-n", 64, "-k", 256
+    assert "float32 x int4_zp" in run("bench", *sizes, "--json", tmp_path / "figures.json")
+    assert "int4_zp" in run("compile", "--target", "sm_90", *sizes, "--out", tmp_path)
+    assert "mma.sync" in next(tmp_path.glob("*.ptx")).read_text()
 
 
 def test_layout():

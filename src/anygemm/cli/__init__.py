@@ -26,6 +26,7 @@ for command in (
 
 _EXTRAS = {
     "torch": "torch",
+    "transformers": "transformers",
     "huggingface_hub": "models",
     "threadpoolctl": "bench",
     "matplotlib": "plot",

@@ -20,7 +20,7 @@ from anygemm.checkpoints.stored import Stored
 from anygemm.cli.output import console, duration, print_results, print_table, size
 from anygemm.dispatch import device_name, to_numpy
 
-FORMATS = ("mxfp4", "nvfp4", "mxfp6", "mxfp8", "fp8_block")
+FORMATS = ("mxfp4", "nvfp4", "mxfp6", "mxfp8", "fp8_block", "int4")
 MAX_WEIGHTS = 1 << 28
 
 

@@ -23,6 +23,7 @@ from anygemm.checkpoints.folders import model_path
 from anygemm.checkpoints.layer import Layer
 from anygemm.checkpoints.stored import Stored
 from anygemm.cli.output import console, print_table, size
+from anygemm.dispatch import device_name
 from anygemm.formats import FORMATS, as_format, packed_length
 
 BAR_WIDTH = 30
@@ -33,7 +34,7 @@ def quantize(
     out: Annotated[Path, Argument(help="The new folder.")],
     format: Annotated[str, Option(help=f"One of {', '.join(FORMATS)}.")] = "mxfp6",
     rule: Annotated[
-        str | None, Option(help="For the scales: mse, or floor, even, ceil or rceil.")
+        str | None, Option(help="For the scales: mse, or in MX formats floor, even, ceil or rceil.")
     ] = None,
     skip: Annotated[
         list[str] | None,
@@ -137,17 +138,56 @@ def inspect(
     plot: Annotated[
         Path | None, Option(dir_okay=False, help="A new image of the errors, such as errors.png.")
     ] = None,
+    text: Annotated[
+        Path | None,
+        Option(dir_okay=False, help="A UTF-8 text, on which to measure perplexity and KL."),
+    ] = None,
+    window: Annotated[int, Option(min=2, help="Tokens of the text to run at a time.")] = 512,
+    device: Annotated[str, Option(help="Where to run it: cpu, cuda, cuda:1, hip, ...")] = "cpu",
+    dtype: Annotated[str, Option(help="The type of what is not quantized, to run it.")] = "float32",
 ) -> None:
     """Show each layer's format and size; given the original, its error too."""
     plot = plot and plot.expanduser()
+    if text and not original:
+        raise ValueError("--text needs --original, since it compares the two models")
     if plot and not original:
         raise ValueError("--plot needs --original, since it draws each layer's error")
     if plot and plot.exists():
         raise FileExistsError(f"{plot} exists already; choose another place")
+    for package in ["matplotlib"] * bool(plot) + ["transformers", "torch"] * bool(text):
+        importlib.import_module(package)  # If it is missing, fail before the slow work.
+    words = _read_text(text.expanduser()) if text else ""
+    paths = [model_path(name) for name in (path, original) if name]
+    checkpoint = load(paths[0])
+    errors = _errors(checkpoint, load(paths[1])) if original else {}
+    # A GGUF file and a folder name their layers differently, but they can still be run.
+    if original and not errors and (plot or not text):
+        raise ValueError(f"{paths[0]} has no quantized layer that {paths[1]} has too")
+    _print_layers(path, checkpoint, errors)
     if plot:
-        importlib.import_module("matplotlib")  # If it is missing, fail before the slow work.
-    checkpoint = load(model_path(path))
-    errors = _errors(checkpoint, load(model_path(original))) if original else {}
+        _plot(errors, plot)
+        console.print(f"Wrote {plot}")
+    if text:
+        from anygemm.cli.perplexity import compare
+
+        found = compare(paths[0], paths[1], words, window, device_name(device), dtype)
+        console.print(
+            f"On {found.tokens:,} tokens of {text}, in windows of {found.window}:\n"
+            f"Perplexity: {found.perplexity:.4f}, against {found.original_perplexity:.4f}\n"
+            f"KL divergence from the original: {found.kl_divergence:.6f} nats a token\n"
+            f"Same most likely token: {found.agreement:.2%}",
+            soft_wrap=True,
+        )
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text: {error}") from None
+
+
+def _print_layers(title: str, checkpoint: Checkpoint, errors: dict[str, _Error]) -> None:
     worst = max((x.relative for x in errors.values() if 0 < x.relative < math.inf), default=1)
     rows, totals = [], Counter[str]()
     for name, entry in checkpoint.entries.items():
@@ -165,15 +205,12 @@ def inspect(
             rows[-1] += [f"{error.decibels:.2f} dB", f"{error.relative:.2%} {bar:<{BAR_WIDTH}}."]
     header = ["tensor", "format", "shape", "size", "bits each"]
     header += ["SQNR", "RMS error"] * bool(errors)
-    print_table(path, header, rows, text_columns=2)
+    print_table(title, header, rows, text_columns=2)
     by_kind = ", ".join(f"{size(n)} in {kind}" for kind, n in totals.most_common())
     console.print(f"{size(totals.total())}: {by_kind}")
     if errors:
         pooled = _Error(*map(sum, zip(*errors.values(), strict=True)))
         console.print(f"Pooled SQNR of {len(errors)} layers: {pooled.decibels:.2f} dB")
-    if plot:
-        _plot(errors, plot)
-        console.print(f"Wrote {plot}")
 
 
 def _printable(name: str) -> str:
@@ -184,9 +221,8 @@ def _printable(name: str) -> str:
 def _bytes(entry: Layer | Stored) -> int:
     if isinstance(entry, Stored):
         return entry.nbytes
-    format, shape = entry.format, entry.shape
-    scales = math.prod(format.scales_shape(shape)) * format.scale_dtype.itemsize
-    return packed_length(math.prod(shape), format.element.bits) + scales
+    planes = entry.format.planes
+    return sum(packed_length(math.prod(x.shape(entry.shape)), x.bits) for x in planes)
 
 
 def _errors(checkpoint: Checkpoint, original: Checkpoint) -> dict[str, _Error]:
@@ -194,8 +230,6 @@ def _errors(checkpoint: Checkpoint, original: Checkpoint) -> dict[str, _Error]:
     for name in [name for name, x in checkpoint.entries.items() if isinstance(x, Layer)]:
         if twin := next((x for x in (name, name.removesuffix(".weight")) if x in original), None):
             errors[name] = _compare(name, _values(checkpoint[name]), _values(original[twin]))
-    if not errors:
-        raise ValueError(f"{checkpoint.path} has no quantized layer that {original.path} has too")
     return errors
 
 
