@@ -57,6 +57,28 @@ def test_results_are_in_the_operands_library(put):
     assert isinstance(ag.gemm(A, weights), np.ndarray)
 
 
+def test_integer_planes_are_in_the_operands_library(put):
+    codes, zero_points = (B + 3).astype(np.uint8), np.full((2, 24), 3, np.uint8)
+    scales = RANDOM.choice([-2, 0.5, 3], (2, 24)).astype(np.float16)
+    order, expected = RANDOM.permutation(64).astype(np.int32), np.empty_like(B)
+    expected[order] = B * scales.repeat(32, 0)
+    given = {"scales": scales, "zero_points": zero_points, "permutation": order[:, None]}
+    format = ag.Format("uint3", "float16", 32, zero_point="stored", permuted=True)
+    planes = {name: put(plane) for name, plane in given.items()}
+    weights = ag.QuantizedTensor.from_codes(put(codes), format=format, axis=0, **planes)
+    for name, plane in weights.planes().items():
+        assert type(plane) is type(planes[name])
+        np.testing.assert_array_equal(host(plane), given[name])
+    np.testing.assert_array_equal(host(put(A) @ weights), A @ expected)
+
+    made = ag.quantize(put(B), "int4_zp")
+    again = ag.QuantizedTensor.from_packed(
+        made.packed(), format="int4_zp", shape=B.shape, **made.planes()
+    )
+    assert type(again.dequantize()) is type(planes["scales"])
+    np.testing.assert_array_equal(host(again.dequantize()), ag.quantize(B, "int4_zp").dequantize())
+
+
 def test_writes_in_place(put):
     out = put(np.full((5, 24), np.nan, np.float32))
     if "jax" in type(out).__module__:

@@ -5,11 +5,17 @@ import pytest
 import anygemm as ag
 from anygemm import reference
 from anygemm.arrays import NUMPY, view
-from anygemm.conformance.cases import CUSTOM_FORMATS
+from anygemm.conformance.cases import ACT_ORDER, CUSTOM_FORMATS, Q4_K
 from anygemm.dispatch import context_for, to_numpy
 from anygemm.formats import blocks
 
-EVERY_FORMAT = [*ag.FORMATS.values(), *CUSTOM_FORMATS]
+EVERY_FORMAT = [
+    *ag.FORMATS.values(),
+    *CUSTOM_FORMATS,
+    ag.Format("e4m3", "bfloat16", 128),
+    ag.Format("uint2", "float32", 16),
+    ag.Format("uint3", "float16", (3, 24), zero_point="stored"),
+]
 E8M0_RULES = ("floor", "even", "ceil", "rceil", "mse")
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -37,12 +43,11 @@ def hard_matrix(dtype, shape=(2, 37, 150)):
 
 def assert_matches_definition(device, x, format, rule):
     tensor, expected = quantize_on(device, x, format, rule=rule), blocks.quantize(x, format, rule)
-    np.testing.assert_array_equal(
-        host(tensor.scales()).view(np.uint8), expected.scales.view(np.uint8)
-    )
-    np.testing.assert_array_equal(host(tensor.codes()), expected.codes)
-    if format.tensor_scale:
-        np.testing.assert_array_equal(host(tensor.tensor_scale), expected.tensor_scale)
+    for name, plane in (tensor.planes() | {"codes": tensor.codes()}).items():
+        bits = f"u{host(plane).itemsize}"
+        np.testing.assert_array_equal(
+            host(plane).view(bits), getattr(expected, name).view(bits), name
+        )
     return tensor, blocks.dequantize(expected, format)
 
 
@@ -58,7 +63,7 @@ def test_kernels_give_the_definitions_bits(format, device):
         )
 
 
-@pytest.mark.parametrize("name", ["mxfp4", "mxfp8", "nvfp4", "fp8_row"])
+@pytest.mark.parametrize("name", ["mxfp4", "mxfp8", "nvfp4", "fp8_row", "int4_zp"])
 @pytest.mark.parametrize("dtype", [np.float64, np.float16])
 def test_other_types_and_strides(name, dtype, device):
     assert_matches_definition(device, hard_matrix(dtype)[:, ::-1, ::2].mT, ag.FORMATS[name], None)
@@ -118,7 +123,16 @@ def test_each_rule(rule, device):
 
 
 @pytest.mark.parametrize("simulated", ["sim:sm_90", "sim:gfx950"])
-@pytest.mark.parametrize(("name", "rule"), [("mxfp6", None), ("nvfp4", "mse"), ("fp8_block", None)])
+@pytest.mark.parametrize(
+    ("name", "rule"),
+    [
+        ("mxfp6", None),
+        ("nvfp4", "mse"),
+        ("fp8_block", None),
+        ("int4_zp", "mse"),
+        ("int8_row", None),
+    ],
+)
 def test_simulated_kernels_give_the_definitions_bits(name, rule, simulated):
     assert_matches_definition(simulated, hard_matrix(np.float32), ag.FORMATS[name], rule)
 
@@ -218,3 +232,104 @@ def test_mse_is_never_worse(name):
         np.square(ag.quantize(x, name, rule=rule).dequantize() - x).sum(1) for rule in (None, "mse")
     )
     assert (best <= plain * (1 + 1e-6)).all() and best.sum() < plain.sum()
+
+
+@pytest.mark.parametrize(
+    ("format", "x", "scale", "zero", "codes"),
+    [
+        ("int4", [7, -8, 0.5, 1.5, 2.5, -0.5, 0], 1, 8, [15, 0, 8, 10, 10, 8, 8]),
+        ("int4", [1, -16, 1 + 2**-23], 2, 8, [8, 0, 9]),
+        ("int4", [7 + 2**-21, 3], 1 + 2**-7, 8, [15, 11]),
+        ("int4", [2**-149], 2**-133, 8, [8]),
+        ("int4", [0, -0.0], 0, 8, [8, 8]),
+        ("int4_zp", [-3, 12, 0.5], 1, 3, [0, 15, 3]),
+        ("int4_zp", [-2.5, 12.5], 1, 2, [0, 14]),
+        ("int4_zp", [-3.5, 11.5], 1, 4, [0, 15]),
+        ("int4_zp", [20, 30], 2, 0, [10, 15]),
+        ("int4_zp", [-20, -30], 2, 15, [5, 0]),
+        ("int8_row", [127, -128, 2.5], 1, 128, [255, 0, 130]),
+        (ag.Format("uint4", "float16", 32), [-100, 15, 4], 1, 0, [0, 15, 4]),
+        (ag.Format("uint4", "float16", 32, zero_point=15), [100, -15], 1, 15, [15, 0]),
+        (ag.Format("uint4", "float16", 32, zero_point=8), [1e9, -1e9], 65504, 8, [15, 0]),
+    ],
+    ids=str,
+)
+def test_hard_blocks_of_integers(format, x, scale, zero, codes, device):
+    tensor = quantize_on(device, np.array(x, np.float32), format)
+    assert (host(tensor.scales()).item(), host(tensor.codes()).tolist()) == (scale, codes)
+    assert host(tensor.dequantize()).tolist() == [(code - zero) * scale for code in codes]
+
+
+@pytest.mark.parametrize("name", ["int4", "int4_zp", "int8_row"])
+def test_integer_scales_are_the_least_that_clip_nothing(name, device):
+    random = np.random.default_rng(0)
+    x = random.standard_normal((500, 128)) + random.standard_normal((500, 1)) * 2
+    x = (x * 2.0 ** random.integers(-60, 60, (500, 1))).astype(np.float32)
+    tensor, format = quantize_on(device, x, name), ag.FORMATS[name]
+    x, top, zero = x.astype(float), format.element.max_code, format.zero_point
+    low, high = x.min(1, keepdims=True, initial=0), x.max(1, keepdims=True, initial=0)
+    need = (high - low) / top if zero == "stored" else np.maximum(high / (top - zero), -low / zero)
+    scales = host(tensor.scales())
+    lesser = (scales.view(f"u{scales.itemsize}") - 1).view(scales.dtype).astype(float)
+    scales = scales.astype(float)
+    assert (lesser < need).all() and (need <= scales).all()
+    if zero == "stored":
+        np.testing.assert_array_equal(host(tensor.planes()["zero_points"]), np.rint(-low / scales))
+    assert (np.abs(host(tensor.dequantize("float64")) - x) <= scales / 2).all()
+
+
+@pytest.mark.parametrize("name", ["int4", "int8_row"])
+@pytest.mark.parametrize("where", ["cpu", "sim:sm_90", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_integer_ties_and_their_neighbours(name, where):
+    """A float32 quotient would round some of the neighbours to the tie."""
+    format, random = ag.FORMATS[name], np.random.default_rng(0)
+    zero, sizes = format.zero_point, 2.0 ** random.uniform(-100, 100, (16, 1))
+    scales = sizes.astype(format.scale_dtype).astype(float)
+    x = ((random.integers(-zero, zero - 1, (16, 128)) + 0.5) * scales).astype(np.float32)
+    x = (x.view(np.int32) + random.integers(-1, 2, x.shape, np.int32)).view(np.float32)
+    x[:, :1] = -zero * scales
+    codes = host(quantize_on(where, x, name).codes())
+    np.testing.assert_array_equal(codes, np.rint(x / scales) + zero)
+
+
+@pytest.mark.parametrize("name", ["int4", "int4_zp", "int8_row"])
+@pytest.mark.parametrize("rule", [None, "mse"])
+def test_integers_at_the_ends_of_float32(name, rule, device):
+    rows = [[1, 1], [-1, -1], [1, -1], [1, -0.3], [np.nan, 1], [1, np.inf], [-np.inf, 0]]
+    x = np.array(rows, np.float32) * FLOAT32_MAX
+    values = host(quantize_on(device, x, name, rule=rule).dequantize())
+    assert np.isnan(values[4:]).all()
+    assert (np.abs(values[:4] - x[:4]) < FLOAT32_MAX / 7).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "decibels"), [("int4", 0.8), ("int4_zp", 0.45), ("int8_row", 0.1)]
+)
+def test_mse_improves_every_block_of_integers(name, decibels):
+    x = np.random.default_rng(0).standard_normal((500, 128)).astype(np.float32)
+    plain, best = (
+        np.square(ag.quantize(x, name, rule=rule).dequantize("float64") - x).sum(1)
+        for rule in (None, "mse")
+    )
+    assert (best <= plain).all() and 10 * np.log10(plain.sum() / best.sum()) > decibels
+
+
+def test_16_bit_scales_of_floats_round_once(device):
+    """By way of float32, the last two would be ties."""
+    x = 448 * np.array([[1 + 2**-8], [1 + 2**-8 + 2**-40], [1 + 3 * 2**-8 - 2**-40]])
+    scales = quantize_on(device, x, ag.Format("e4m3", "bfloat16", 128)).scales()
+    assert host(scales).astype(float).ravel().tolist() == [1, 1 + 2**-7, 1 + 2**-7]
+
+
+@pytest.mark.parametrize(
+    ("format", "cause"),
+    [
+        (Q4_K, "offset"),
+        (ACT_ORDER, "permuted"),
+        (ag.Format("uint6", "float16", 16, superblock=256), "superblock"),
+    ],
+    ids=str,
+)
+def test_formats_that_only_checkpoints_give_are_refused(format, cause):
+    with pytest.raises(ValueError, match=f"cannot quantize to .* with {cause}="):
+        ag.quantize(np.ones((2, 256)), format)

@@ -38,7 +38,16 @@ def test_transposes_share_memory():
 
 
 @pytest.mark.parametrize(
-    ("format", "bits"), [("mxfp4", 4.25), ("nvfp4", 4.5), ("mxfp6", 6.25), ("fp8_block", 8)]
+    ("format", "bits"),
+    [
+        ("mxfp4", 4.25),
+        ("nvfp4", 4.5),
+        ("mxfp6", 6.25),
+        ("fp8_block", 8),
+        ("int4", 4.125),
+        ("int4_zp", 4.1875),
+        ("int8_row", 8),
+    ],
 )
 def test_size(format, bits, device):
     tensor = ag.quantize(np.ones((512, 1024), np.float32), format).to(device)

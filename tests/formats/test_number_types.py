@@ -6,6 +6,7 @@ import pytest
 
 import anygemm as ag
 from anygemm.formats import ELEMENTS
+from anygemm.formats.types import FLOAT_SCALES
 
 ML_DTYPES = {
     "e2m1": ml_dtypes.float4_e2m1fn,
@@ -89,6 +90,28 @@ def test_unsigned_scales_follow_composable_kernels_table(name, bias, top):
     ]
 
 
+@pytest.mark.parametrize("bits", range(2, 9))
+def test_integers_are_their_codes(bits):
+    name, top = f"uint{bits}", 2**bits - 1
+    codes = np.arange(top + 1)
+    np.testing.assert_array_equal(ag.decode(codes, name), codes)
+    np.testing.assert_array_equal(ag.encode(codes[:-1] + 0.5, name), np.rint(codes[:-1] + 0.5))
+    assert ag.encode([-np.inf, -1, -0.0, 1e9, np.inf], name).tolist() == [0, 0, 0, top, top]
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16"])
+def test_16_bit_scales_round_at_every_boundary(name):
+    scale = FLOAT_SCALES[name]
+    codes = np.arange(scale.max_code + 1)
+    values = codes.astype(np.uint16).view(name).astype(float)
+    assert values[-1] == ml_dtypes.finfo(name).max
+    np.testing.assert_array_equal(scale.round(values, np.ceil), codes)
+    above = scale.round(np.nextafter(values, np.inf), np.ceil)
+    np.testing.assert_array_equal(above, [*codes[1:], codes[-1]])
+    middles = (values[1:] + values[:-1]) / 2
+    np.testing.assert_array_equal(scale.round(middles, np.rint), codes[:-1] + codes[:-1] % 2)
+
+
 def test_limits_and_fields():
     assert (ag.ue4m3.max, ag.ue5m3.max, ag.e8m0.max) == (448, 114688, 2.0**127)
     assert (ag.ue4m3.min_positive, ag.ue5m3.min_positive) == (2.0**-9, 2.0**-17)
@@ -122,7 +145,7 @@ def test_packing_matches_known_bytes():
     assert ag.pack([1, 17, 35, 56], 6).tobytes().hex() == "4134e2"
 
 
-@pytest.mark.parametrize("bits", [4, 6, 8])
+@pytest.mark.parametrize("bits", range(2, 9))
 @pytest.mark.parametrize("count", [0, 1, 5, 16, 33])
 def test_packing_is_a_little_endian_stream(bits, count):
     codes = np.random.default_rng(count).integers(0, 1 << bits, (3, count), np.uint8)
@@ -148,6 +171,14 @@ def test_packing_is_a_little_endian_stream(bits, count):
         (lambda: ag.Format(replace(ag.e2m1, bias=-1), "float32", 32), "not negative"),
         (lambda: ag.Format("e2m1", "e2m1", 32), "scale"),
         (lambda: ag.Format("e2m1", "e8m0", 0), "block"),
+        (lambda: ag.encode([np.nan], "uint4"), "NaN"),
+        (lambda: ag.decode([8], "uint3"), "0..7"),
+        (lambda: ag.Format("e2m1", "float16", 32, zero_point=8), "zero_point needs an element"),
+        (lambda: ag.Format("uint4", "e8m0", 32), "takes a scale of"),
+        (lambda: ag.Format("uint4", "float16", 32, True), "no tensor_scale"),
+        (lambda: ag.Format("uint4", "float16", 32, zero_point=16), "0 to 15"),
+        (lambda: ag.Format("uint4", "float16", 32, superblock=48), "whole number of blocks"),
+        (lambda: ag.Format("uint4", "float32", 32, superblock=64), "must be float16"),
     ],
 )
 def test_bad_input(call, message):

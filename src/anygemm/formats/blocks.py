@@ -47,8 +47,8 @@ def check_rule(format: Format, rule: str | None) -> str | None:
     """Validates a rule, or gives the default. With `None`, a block's extremes set its scale."""
     if extras := [name for name in format.options if name != "zero_point"]:
         raise ValueError(
-            f"cannot quantize to {format}, because of its {extras[0]}: such weights come from a "
-            "checkpoint or from_codes(). For integers, try 'int4', 'int4_zp' or 'int8_row'"
+            f"cannot quantize to a format with {extras[0]}=, such as {format}; such weights come "
+            "from a checkpoint or from_codes(). For integers, try 'int4', 'int4_zp' or 'int8_row'"
         )
     allowed = ("floor", "even", "ceil", "rceil", "mse") if format.scale == e8m0 else ("mse",)
     if rule is None:
