@@ -8,10 +8,7 @@ from dataclasses import dataclass
 from anygemm.common.numbers import decode, decode_finite, decode_scale, decode_scale_in_range
 from anygemm.formats import Format
 from anygemm.formats.format import Plane
-from anygemm.lang import Value, constant, f32, fma, i32, u32, vector
-
-_TWO_TO_THE_23 = 0x4B000000
-"""These are the bits of the float32 whose last place is 1."""
+from anygemm.lang import Value, constant, f32, fma, i8, i32, u32, vector
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,8 +60,7 @@ class BlockEntries:
         decoded = decode_scale_in_range if self.in_range else decode_scale
         if not self.format.superblock:
             return decoded(self._entries(name), self.format.scale)
-        # An int8 goes in a float's last places, since GPUs convert small integers slowly.
-        signed = (self._entries(name) ^ (_TWO_TO_THE_23 | 0x80)).view(f32) - (2.0**23 + 0x80)
+        signed = self._entries(name).to(i8).to(f32)
         return signed * decoded(self._entries(f"super_{name}"), self.format.scale)
 
     def _entries(self, name: str) -> Value:

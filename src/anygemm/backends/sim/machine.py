@@ -5,6 +5,7 @@ Wave w of many blocks runs as one, under a mask, so that NumPy has long arrays t
 
 from __future__ import annotations
 
+import copy
 from collections import deque
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
@@ -224,6 +225,14 @@ class Wave:
             for wave in present:
                 wave.seen[:] = seen
                 wave.clock[wave.number] += 1
+
+    def arrive(self, key: Any) -> None:
+        """Counts towards a meeting, and goes on. The others learn what it had done by now."""
+        self.whole_blocks()
+        stand_in = copy.copy(self)
+        stand_in.seen = self.seen.copy()
+        self.blocks.meetings.setdefault(key, []).append(stand_in)
+        self.clock[self.number] += 1
 
     # Control
 

@@ -243,6 +243,10 @@ def _named_barrier(wave: Wave, op: Op, number: Array) -> Waiting:
     return wave.meet(int(number.flat[0]), lambda: op.detail.settings[0] // 32)
 
 
+def _named_barrier_arrive(wave: Wave, op: Op, number: Array) -> None:
+    wave.arrive(int(number.flat[0]))
+
+
 def _ld_shared_cluster(wave: Wave, op: Op, address: Array, rank: Array) -> Array:
     blocks, addresses, ranks = _per_thread(wave, address, rank)
     data = wave.read_shared(_chunks(wave, _in_cluster(wave, blocks, ranks), addresses))
@@ -317,6 +321,7 @@ MODELS: dict[str, Model] = {
     "mbarrier.arrive": _mbarrier_arrive,
     "mbarrier.wait": _mbarrier_wait,
     "bar.sync": _named_barrier,
+    "bar.arrive": _named_barrier_arrive,
     "barrier.cluster": lambda wave, op: wave.meet("cluster", lambda: len(wave.blocks.running)),
     "ld.shared::cluster": _ld_shared_cluster,
     "tensor.load": _tma_load,

@@ -10,7 +10,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from anygemm.backends.nvidia.dequant.bit_tricks import is_e2m1, looked_up, placed, placed_integers
-from anygemm.backends.nvidia.dequant.scales import TileScales, deferred_shift, streams
+from anygemm.backends.nvidia.dequant.scales import (
+    TileScales,
+    deferred_shift,
+    pieces_in_global,
+)
 from anygemm.backends.nvidia.ptx.sm80 import (
     ldmatrix,
     movmatrix,
@@ -25,7 +29,6 @@ from anygemm.lang.memory import Pointer
 from anygemm.lang.threads import from_lane, lane
 from anygemm.lang.types import bf16, f8, f32, i32, u8, u16, u32
 from anygemm.lang.values import Index, Value, constant, fma, vector
-from anygemm.problem.operand import PackedKind
 
 MMA_K = 16
 """The K of one 16-bit MMA."""
@@ -82,11 +85,9 @@ class WeightTile:
         matrix = loader.matrix
         frags = (matrix.load_words(row + lane() // 4 + half, column, lane() % 4) for half in (0, 8))
         words = [word for frag in frags for word in frag]
-        pieces = {
-            plane: matrix.entry_pointer(plane, row, column // span * matrix.layout.per_tile(plane))
-            for plane, span, _ in streams(PackedKind(matrix.layout, transposed=False))
-        }
-        return cls(loader, words, TileScales(loader, pieces, row, column))
+        return cls(
+            loader, words, TileScales(loader, pieces_in_global(matrix, row, column), row, column)
+        )
 
     def fragment(self, step: int) -> Value:
         """Gives the A fragment of the 16 columns from `16 * step`."""

@@ -20,6 +20,7 @@ from anygemm.backends.nvidia.dequant.layout import TILE_K
 from anygemm.backends.nvidia.ptx.sm80 import prmt
 from anygemm.common.blocks import BlockEntries
 from anygemm.common.loaders import PackedLoader
+from anygemm.common.packed import PackedMatrix
 from anygemm.common.scaling import MAX_EXPONENT, Dequant, ScaleMode, bias_correction, can_fold
 from anygemm.formats import NumberType, e8m0
 from anygemm.formats.format import Plane
@@ -70,7 +71,13 @@ class Stream(NamedTuple):
     span: int
     """The columns that one piece covers: a tile, or else one block."""
     size: int
-    """The bytes of one panel's piece."""
+    """The bytes of a piece, which has 16 rows of the plane."""
+
+    @property
+    def rows(self) -> int:
+        """The rows of weights that share an entry."""
+        assert self.plane.block is not None
+        return self.plane.block[0]
 
 
 def streams(kind: PackedKind) -> tuple[Stream, ...]:
@@ -79,17 +86,24 @@ def streams(kind: PackedKind) -> tuple[Stream, ...]:
     for plane in layout.format.block_planes:
         assert plane.block is not None
         rows, length = plane.block
-        if (
-            rows > 1
-            or length < 16
-            or length.bit_count() > 1
-            or (kind.transposed and length > TILE_K)
-        ):
+        fits = length >= 16 and length.bit_count() == 1 and (rows == 1 or rows % PANEL == 0)
+        if not fits or (kind.transposed and (rows > 1 or length > TILE_K)):
             return ()
         found.append(
             Stream(plane, max(length, TILE_K), PANEL * layout.per_tile(plane) * plane.bits // 8)
         )
     return tuple(found)
+
+
+def pieces_in_global(matrix: PackedMatrix, row: Index, column: Index) -> dict[Plane, Pointer]:
+    """Points to the piece of each streamed plane that covers a stored row and column."""
+    layout = matrix.layout
+    return {
+        x.plane: matrix.entry_pointer(
+            x.plane, row // x.rows // PANEL * PANEL, column // x.span * layout.per_tile(x.plane)
+        )
+        for x in streams(PackedKind(layout, transposed=False))
+    }
 
 
 class TileScales:
@@ -107,9 +121,13 @@ class TileScales:
         self.loaded: dict[str, Value] = {}
         """Each streamed plane's entries for both halves."""
         for plane, piece in streamed.items():
-            count = 2 * self._layout.per_tile(plane)
-            mine = piece.cast(Type("uint", plane.bits)) + lane() // 4 * count
-            self.loaded[plane.name] = mine.load(count)
+            assert plane.block is not None
+            count, entries = self._layout.per_tile(plane), piece.cast(Type("uint", plane.bits))
+            if plane.block[0] == 1:
+                self.loaded[plane.name] = (entries + lane() // 4 * (2 * count)).load(2 * count)
+            else:
+                index = self._layout.entry_index(plane, row // plane.block[0] % PANEL, 0)
+                self.loaded[plane.name] = vector([(entries + index).load(count)] * 2)
         self.entries = [
             BlockEntries(self._layout.format, cache(partial(self._load, half))) for half in range(2)
         ]

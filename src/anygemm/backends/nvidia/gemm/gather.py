@@ -1,68 +1,73 @@
 """A pre-pass for act-order weights: it copies x with its K in the order that they are stored in.
 
-A block holds a few whole rows in shared memory, so that global memory is read and written in order.
+With many rows, a block holds a few in shared memory, so that global memory is read in order.
 """
 
 from __future__ import annotations
 
 from anygemm.backends import conversions
+from anygemm.backends.gpu.backend import GpuBackend
 from anygemm.backends.gpu.chip import Gpu
-from anygemm.common.convert import shape
+from anygemm.common.convert import digits, shape
 from anygemm.common.dense import DenseMatrix
 from anygemm.common.numbers import narrow, widen
 from anygemm.common.packed import PackedMatrix
 from anygemm.formats.dtypes import DType
 from anygemm.lang.control import loop
 from anygemm.lang.layouts import COLUMNS
-from anygemm.lang.memory import shared
+from anygemm.lang.memory import Pointer, shared
 from anygemm.lang.threads import barrier, block, thread
 from anygemm.lang.trace import Kernel
-from anygemm.lang.types import f32, u16
-from anygemm.lang.values import ceil_div, iota, round_up, vector, where
+from anygemm.lang.types import f32, i32, u16
+from anygemm.lang.values import Value, ceil_div, iota, round_up, vector, where
 from anygemm.problem.gemm import Problem
 from anygemm.problem.layout import Layout
 from anygemm.problem.operand import Dense, DenseKind, Packed
 from anygemm.runtime.plan import KernelKey, Launch
 
 THREADS = 512
+MAX_ROWS = 4
 MAX_ELEMENTS = 1 << 15
 """The most elements that a block holds."""
 _VECTOR = 8
 
 
 def supports(problem: Problem) -> bool:
-    return not problem.batch and isinstance(problem.a, Dense) and problem.k <= MAX_ELEMENTS
+    return not problem.batch and isinstance(problem.a, Dense)
 
 
-def launch(gpu: Gpu, a: Dense, x: Dense, weights: Packed) -> Launch:
+def launch(backend: GpuBackend, a: Dense, x: Dense, weights: Packed) -> Launch:
     """The rows of `x` are padded to whole vectors."""
-    m, k = a.shape
-    pitch = max(1 << (k - 1).bit_length(), _VECTOR)
-    rows = min(MAX_ELEMENTS // pitch, 4) if m > 2 * gpu.sm_count else 1
-    key = KernelKey(gather, (gpu, a.kind, x.dtype, weights.layout, rows, pitch))
+    (m, k), gpu = a.shape, backend.gpu
+    arguments = conversions.arguments_of(a, x, (m, k)) | weights.arguments("b")
+    pitch, settings = max(1 << (k - 1).bit_length(), _VECTOR), (a.kind, x.dtype, weights.layout)
+    if m < gpu.sm_count or pitch > MAX_ELEMENTS:
+        return backend.each(m * ceil_div(k, 2), gather_pair, settings, arguments)
+    rows = min(MAX_ELEMENTS // pitch, MAX_ROWS) if m > 4 * gpu.sm_count else 1
     return Launch(
-        key, ceil_div(m, rows), conversions.arguments_of(a, x, (m, k)) | weights.arguments("b")
+        KernelKey(gather_rows, (gpu, *settings, rows, pitch)), ceil_div(m, rows), arguments
     )
 
 
-def gather(
+def gather_pair(index: Value, kind: DenseKind, dtype: DType, layout: Layout) -> None:
+    source, target, permutation = _declare(kind, dtype, layout)
+    pair, row = (x.to(i32) for x in digits(index, ceil_div(source.shape[1], 2)))
+    bits = source.permuted(COLUMNS, permutation).load(row, 2 * pair, 2, COLUMNS)
+    target.write(row, 2 * pair, _converted(bits, kind.dtype, dtype), COLUMNS)
+
+
+def gather_rows(
     gpu: Gpu, kind: DenseKind, dtype: DType, layout: Layout, rows: int, pitch: int
 ) -> Kernel:
-    with Kernel("gather", gpu.target, THREADS) as kernel:
+    with Kernel("gather_rows", gpu.target, THREADS) as kernel:
         gpu.begin()
-        (m, k), first, held = shape(), block() * rows, shared(u16, rows * pitch)
-        source = DenseMatrix.declare("x", kind, (m, k), [])
-        target = DenseMatrix.declare(
-            "y", DenseKind(dtype, COLUMNS, True, True), (m, round_up(k, _VECTOR)), []
-        )
+        source, target, permutation = _declare(kind, dtype, layout)
+        k, first, held = source.shape[1], block() * rows, shared(u16, rows * pitch)
         with loop(thread() * _VECTOR, k, THREADS * _VECTOR) as column:
             loaded = [source.load(first + i, column, _VECTOR, COLUMNS) for i in range(rows)]
             for i, bits in enumerate(loaded):
-                held[i * pitch + column] = (
-                    bits if kind.dtype == dtype else narrow(widen(bits, kind.dtype, f32), dtype)
-                )
+                held[i * pitch + column] = _converted(bits, kind.dtype, dtype)
         barrier()
-        permutation = PackedMatrix.declare("b", layout, (m, k), []).permutation()
         with loop(thread() * _VECTOR, k, THREADS * _VECTOR) as column:
             order = where(column + iota(_VECTOR) < k, (permutation + column).load(_VECTOR), 0)
             for i in range(rows):
@@ -70,3 +75,16 @@ def gather(
                     first + i, column, vector([held[i * pitch + at] for at in order]), COLUMNS
                 )
     return kernel
+
+
+def _declare(
+    kind: DenseKind, dtype: DType, layout: Layout
+) -> tuple[DenseMatrix, DenseMatrix, Pointer]:
+    (m, k), by_rows = shape(), DenseKind(dtype, COLUMNS, contiguous=True, aligned=True)
+    source = DenseMatrix.declare("x", kind, (m, k), [])
+    target = DenseMatrix.declare("y", by_rows, (m, round_up(k, _VECTOR)), [])
+    return source, target, PackedMatrix.declare("b", layout, (m, k), []).permutation()
+
+
+def _converted(bits: Value, old: DType, new: DType) -> Value:
+    return bits if old == new else narrow(widen(bits, old, f32), new)

@@ -36,8 +36,14 @@ class Inputs:
     """The sums of x over blocks, if a pre-pass makes them for the weights' offsets."""
 
     @classmethod
-    def of(cls, backend: GpuBackend, problem: Problem, k_major: bool) -> Inputs | None:
-        """Gives None if no MMA type holds both operands. Without `k_major`, x may be M-major."""
+    def of(
+        cls, backend: GpuBackend, problem: Problem, k_major: bool, may_gather: bool = False
+    ) -> Inputs | None:
+        """Gives None if no MMA type holds both operands.
+
+        Without `k_major`, x may be M-major. With `may_gather`, the kernel itself can put x in the
+        order of act-order weights.
+        """
         a, b = problem.a, problem.b
         type = i8 if problem.acc_dtype == dtypes.int32 else half_type(a.kind, b.kind, MMA_K)
         if type is None or problem.is_complex or not problem.k:
@@ -52,7 +58,12 @@ class Inputs:
         )
         if not is_plain or (gathers and not gather.supports(problem)):
             return None
-        if isinstance(a, Dense) and a.dtype == type.dtype and suits_tma(a) and not gathers:
+        if (
+            isinstance(a, Dense)
+            and a.dtype == type.dtype
+            and suits_tma(a)
+            and (may_gather or not gathers)
+        ):
             may_be_m_major = not k_major and type.size == 2 and problem.m >= 64
             if a.kind.axis == COLUMNS or may_be_m_major:
                 return cls(backend, problem, type, a)
@@ -61,7 +72,7 @@ class Inputs:
         padded = Dense.in_workspace((*a.shape[:-1], round_up(problem.k, 16)), type.dtype)
         x = replace(padded, shape=a.shape)
         if isinstance(a, Dense) and isinstance(b, Packed) and gathers:
-            dequant, copy = None, gather.launch(backend.gpu, a, x, b)
+            dequant, copy = None, gather.launch(backend, a, x, b)
         elif isinstance(a, Dense):
             dequant, copy = None, conversions.copy(backend, a, x)
         elif a.transposed:

@@ -30,7 +30,13 @@ from anygemm.backends.gpu.smem import SmemTile
 from anygemm.backends.nvidia.chip import RESERVED_SMEM
 from anygemm.backends.nvidia.dequant.fragments import MMA_K, WeightTile
 from anygemm.backends.nvidia.dequant.layout import TILE_K
-from anygemm.backends.nvidia.dequant.scales import Stream, TileScales, deferred_shift, streams
+from anygemm.backends.nvidia.dequant.scales import (
+    Stream,
+    TileScales,
+    deferred_shift,
+    pieces_in_global,
+    streams,
+)
 from anygemm.backends.nvidia.gemm.inputs import Inputs, likely_rows
 from anygemm.backends.nvidia.ptx import pdl, sm80
 from anygemm.common.dense import DenseMatrix
@@ -42,10 +48,21 @@ from anygemm.formats.format import Plane
 from anygemm.lang.control import Variable, loop, when
 from anygemm.lang.layouts import COLUMNS
 from anygemm.lang.memory import Pointer, shared, shared_scope
-from anygemm.lang.threads import block, lane, thread, wave
-from anygemm.lang.trace import Kernel
-from anygemm.lang.types import Type, bf16, f32, u8
-from anygemm.lang.values import Index, Value, ceil_div, clamp, constant, minimum, where
+from anygemm.lang.threads import barrier, block, lane, thread, wave
+from anygemm.lang.trace import Kernel, current
+from anygemm.lang.types import Type, bf16, f32, i32, u8, u16
+from anygemm.lang.values import (
+    Index,
+    Value,
+    ceil_div,
+    clamp,
+    constant,
+    iota,
+    minimum,
+    round_up,
+    vector,
+    where,
+)
 from anygemm.problem.gemm import Problem, ProblemKind
 from anygemm.problem.layout import HEADER_BYTES, PANEL, Layout
 from anygemm.problem.operand import DenseKind, Packed, PackedKind
@@ -64,24 +81,27 @@ class Config(NamedTuple):
     """The tiles of each panel that go to L2 while the kernel before this one drains."""
     blocks_per_sm: int = 0
     """A limit, or 0 for none. Blocks that PDL starts early would else pile up on a few SMs."""
+    held: tuple[int, int] = (0, 0)
+    """For act-order weights, the rows and padded K of x, which shared memory then holds whole."""
 
     @property
     def panels(self) -> int:
         return self.block_n // PANEL
 
-    def stage_bytes(self, layout: Layout) -> tuple[int, int, int]:
-        """Gives the bytes of a stage's codes, scales and activations."""
+    def stage_bytes(self, layout: Layout) -> tuple[int, int, int, int]:
+        """Gives the bytes of a stage's codes, scales, activations and permutation."""
         codes, scales = (self.panels * size for size in (layout.tile_bytes, _entry_bytes(layout)))
-        return codes, scales, self.block_m * (TILE_K * 2 + 16)
+        return codes, scales, self.block_m * (TILE_K * 2 + 16), TILE_K * 4 * any(self.held)
 
     def smem_bytes(self, layout: Layout) -> int:
-        return self.warps * self.stages * sum(self.stage_bytes(layout))
+        return self.warps * self.stages * sum(self.stage_bytes(layout)) + 2 * math.prod(self.held)
 
 
 class _Stage(NamedTuple):
     codes: Pointer
     scales: Pointer
     activations: SmemTile
+    permutation: Pointer
 
     def pieces(self, layout: Layout, panels: int, panel: int) -> dict[Plane, Pointer]:
         """Gives where one panel has its piece of each streamed plane."""
@@ -134,18 +154,26 @@ def _mainloop(
         activations = SmemTile(
             start.advance(sum(sizes[:2])).cast(type), (config.block_m, TILE_K), COLUMNS
         )
-        return _Stage(start, start.advance(sizes[0]), activations)
+        return _Stage(
+            start, start.advance(sizes[0]), activations, start.advance(sum(sizes[:3])).cast(i32)
+        )
 
     acc = [
         [Accumulator(f32.x(4)) for _ in range(0, config.block_m, 8)] for _ in range(config.panels)
     ]
     first, stride = tile.k_start + wave() * TILE_K, config.warps * TILE_K
+    held = _hold(x, tile.row, config.held) if any(config.held) else []
     for ahead in range(config.stages - 1):
         _load_stage(tile, x, config, first + ahead * stride, stage(ahead))
+    if held:
+        sm80.cp_async_wait_and_syncwarp(config.stages - 1)
+        barrier()
     reading, filling = Variable(0), Variable(config.stages - 1)
     with loop(first, tile.k_stop, stride) as k:
         sm80.cp_async_wait_and_syncwarp(config.stages - 2)
         _load_stage(tile, x, config, k + (config.stages - 1) * stride, stage(filling.value))
+        if held:
+            _gather(held, x.shape[1] - k, stage(reading.value))
         _multiply_stage(tile, type, config, interval, k, stage(reading.value), acc)
         filling.value = reading.value
         reading.value = where(reading.value == config.stages - 1, 0, reading.value + 1)
@@ -171,17 +199,47 @@ def _load_stage(tile: Tile, x: DenseMatrix, config: Config, k: Value, stage: _St
             for first in range(0, config.panels * chunks, 32):
                 number, at = (first + lane()) // chunks, (first + lane()) % chunks * 16
                 row = minimum(tile.column + number * PANEL, _last_panel(tile))
-                scales = matrix.entry_pointer(plane, row // PANEL * PANEL, 0)
+                scales = pieces_in_global(matrix, row, 0)[plane]
                 target = pieces[plane].advance((first + lane()) * 16)
                 with when(number < config.panels):
                     sm80.cp_async(target, scales.advance(k // span * size + at), 16)
 
-        for first in range(0, config.block_m, 4):
+        if any(config.held):
+            with when(lane() < TILE_K // 4):
+                at, source = lane() * 4, matrix.permutation() + k
+                sm80.cp_async(
+                    stage.permutation + at,
+                    source + at,
+                    clamp((x.shape[1] - k - at) * 4, 0, 16),
+                    keep=True,
+                )
+        for first in range(0, 0 if any(config.held) else config.block_m, 4):
             row, at = first + lane() // 8, lane() % 8 * 8
             with when(row < minimum(tile.stop_row - tile.row, config.block_m)):
                 target, source = stage.activations.at(row, at), x.at(tile.row + row, k + at)
                 sm80.cp_async(target, source, clamp((x.shape[1] - k - at) * 2, 0, 16), keep=True)
     sm80.cp_async_commit()
+
+
+def _hold(x: DenseMatrix, first_row: Value, size: tuple[int, int]) -> list[Pointer]:
+    """The whole block starts to copy x's rows to shared memory. Rows past the last repeat it."""
+    held = [shared(u16, size[1]) for _ in range(size[0])]
+    with loop(thread() * 8, x.shape[1], current().threads * 8) as k:
+        for i, row in enumerate(held):
+            source = x.at(minimum(first_row + i, x.shape[0] - 1), k)
+            sm80.cp_async(row + k, source, minimum((x.shape[1] - k) * 2, 16))
+    sm80.cp_async_commit()
+    return held
+
+
+def _gather(held: list[Pointer], columns_left: Value, stage: _Stage) -> None:
+    """Fills a stage's activations in the order of its weights, two columns to a lane."""
+    at = 2 * lane()
+    order = (stage.permutation + at).load(2)
+    for i, row in enumerate(held):
+        pair = where(at + iota(2) < columns_left, vector([row[k] for k in order]), 0)
+        stage.activations.at(i, at).cast(u16).store(pair)
+    sm80.syncwarp()
 
 
 def _multiply_stage(
@@ -255,9 +313,12 @@ def _prefetch(tile: Tile, config: Config) -> None:
         tiles = minimum(ceil_div(matrix.shape[1], TILE_K), config.prefetch)
         sm80.prefetch(header("b"), HEADER_BYTES)
         sm80.prefetch(matrix.tile(row, 0), tiles * layout.tile_bytes)
+        if any(config.held):
+            with when(row == 0):
+                sm80.prefetch(matrix.permutation(), round_up(matrix.shape[1], 4) * 4)
         for plane, span, size in _streams(layout):
             sm80.prefetch(
-                matrix.entry_pointer(plane, row, 0), ceil_div(tiles * TILE_K, span) * size
+                pieces_in_global(matrix, row, 0)[plane], ceil_div(tiles * TILE_K, span) * size
             )
 
 
@@ -288,8 +349,19 @@ def supports(backend: GpuBackend, problem: Problem) -> Inputs | None:
     passes = 1 if "wgmma" in backend.gpu.target.features else 4
     is_k_major = isinstance(problem.b, Packed) and not problem.b.transposed
     if is_k_major and problem.rows_together <= passes * MAX_BLOCK_M:
-        return Inputs.of(backend, problem, k_major=True)
+        return Inputs.of(
+            backend, problem, k_major=True, may_gather=any(_held(backend.gpu, problem))
+        )
     return None
+
+
+def _held(gpu: Gpu, problem: Problem) -> tuple[int, int]:
+    """Gives the size of x if it is so small that gathering it here beats a pre-pass."""
+    size = int(problem.m), round_up(problem.k, 2048)
+    fits = (
+        size[0] <= 2 and not problem.sizes and 2 * math.prod(size) <= gpu.smem_capacity // 4 + 1024
+    )
+    return size if fits else (0, 0)
 
 
 def is_preferred(problem: Problem) -> bool:
@@ -301,7 +373,8 @@ def plans(backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
     if inputs := supports(backend, problem):
         gpu, b = backend.gpu, problem.b
         assert isinstance(b, Packed)
-        config = _config(gpu, problem, b.layout)
+        gathers = b.kind.permutes_k and not inputs.prepass
+        config = _config(gpu, problem, b.layout, _held(gpu, problem) if gathers else (0, 0))
         # In float16, promotion costs less than folding E8M0 scales, and has room for any.
         is_wide = b.layout.format.scale.mantissa_bits == 0 and constant_run(b.kind) % 32 == 0
         dequants = inputs.dequants(may_fold=inputs.type == bf16 or not is_wide)
@@ -311,7 +384,7 @@ def plans(backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
         yield inputs.plan("few_rows", f"mma.sync in {inputs.type}, {split}", launch)
 
 
-def _config(gpu: Gpu, problem: Problem, layout: Layout) -> Config:
+def _config(gpu: Gpu, problem: Problem, layout: Layout, held: tuple[int, int]) -> Config:
     """Gives a block as many panels as give each SM one block, two, or two after two.
 
     With more weights than that, small blocks even out. Timings on an H200 set the rest.
@@ -321,7 +394,7 @@ def _config(gpu: Gpu, problem: Problem, layout: Layout) -> Config:
     if isinstance(problem.a, Packed) and problem.m > block_m:
         block_m = 16
     total, half = int(count_tiles(problem, block_m, PANEL)), gpu.smem_capacity // 2 - RESERVED_SMEM
-    most = _most_panels(layout, block_m, half)
+    most = _most_panels(layout, block_m, half, held)
     if blocks := next((n for n in (1, 2, 4) if total <= n * most * gpu.sm_count), 0):
         panels, per_sm = ceil_div(total, blocks * gpu.sm_count), min(blocks, 2)
         most_warps = _warps_per_sm(layout, block_m, panels, per_sm) // per_sm
@@ -331,16 +404,16 @@ def _config(gpu: Gpu, problem: Problem, layout: Layout) -> Config:
     prefetch = 0 if problem.sizes else min(_PREFETCHED_BYTES // (total * layout.tile_bytes), 32)
     room = gpu.smem_capacity if per_sm == 1 else half
     sizes = product((most_warps, min(most_warps, 8), 4), (3, 2) if panels <= 4 else (2,))
-    configs = (Config(block_m, panels * PANEL, *size, prefetch, per_sm) for size in sizes)
+    configs = (Config(block_m, panels * PANEL, *size, prefetch, per_sm, held) for size in sizes)
     return next(config for config in configs if config.smem_bytes(layout) <= room)
 
 
-def _most_panels(layout: Layout, block_m: int, room: int) -> int:
+def _most_panels(layout: Layout, block_m: int, room: int, held: tuple[int, int]) -> int:
     """Gives the most that fit the registers, and `room` with the fewest warps and stages."""
     most = 9 if block_m < 16 else 8
     if not _streams(layout):
         most = 2 if len(layout.scale_groups) <= 2 else 1  # Looking scales up takes registers.
-    configs = (Config(block_m, panels * PANEL, 4, 2) for panels in range(most, 0, -1))
+    configs = (Config(block_m, panels * PANEL, 4, 2, held=held) for panels in range(most, 0, -1))
     return next(config.panels for config in configs if config.smem_bytes(layout) <= room)
 
 

@@ -21,6 +21,8 @@ class Config(NamedTuple):
     tma_store_m: int = 0
     """The rows of one epilogue subtile if D is stored by TMA, and otherwise 0."""
     blocks_per_sm: int = 1
+    ping_pong: bool = False
+    """Whether the consumers take turns to issue MMAs, so that they never rescale together."""
 
     @property
     def mma_tiles(self) -> int:

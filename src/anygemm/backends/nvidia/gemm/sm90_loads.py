@@ -125,7 +125,7 @@ class PackedStage:
 
     def box(self, stream: Stream) -> tuple[int, int]:
         """Gives the pieces in a panel, and the panels, that one TMA load moves."""
-        return self._pieces(stream), self.grid[0]
+        return self._pieces(stream), self._panels(stream)
 
     @property
     def loaded_bytes(self) -> int:
@@ -141,7 +141,7 @@ class PackedStage:
         found: Arguments = {}
         for stream in self.planes:
             (plane, span, size), (_, offset, panel) = stream, regions[stream.plane]
-            extents = size // 8, ceil_div(columns, span), ceil_div(rows, PANEL)
+            extents = size // 8, ceil_div(columns, span), ceil_div(rows, stream.rows * PANEL)
             name, box = self._map_name(plane), (size // 8, *self.box(stream))
             found |= _map(
                 name, x, x.offset + offset, 8, extents, (size, panel), box, swizzled=False
@@ -154,26 +154,44 @@ class PackedStage:
 
     def load(self, stage: Pointer, row: Value, k: Value, batch: list[Value], full: Pointer) -> None:
         top, left = (k, row) if self.kind.transposed else (row, k)
-        for (plane, span, _), target in zip(self.planes, self._starts(stage), strict=True):
-            name = self._map_name(plane)
-            at: list[Index] = [0, left // span, top // PANEL, *batch_coordinates(name, batch)]
+        for stream, target in zip(self.planes, self._starts(stage), strict=True):
+            name = self._map_name(stream.plane)
+            at: list[Index] = [
+                0,
+                left // stream.span,
+                top // stream.rows // PANEL,
+                *batch_coordinates(name, batch),
+            ]
             tma.load(target, tma.tensor_map(name), at, full)
 
     def tile(
-        self, stage: Pointer, panel: Index, tile: Index
+        self, stage: Pointer, panel: Index, tile: Index, top: Index = 0
     ) -> tuple[Pointer, dict[Plane, Pointer]]:
-        """Gives where one tile has its codes, and its piece of each streamed plane."""
-        pieces = {
-            x.plane: start.advance((panel * self._pieces(x) + tile // (x.span // TILE_K)) * x.size)
-            for x, start in zip(self.planes, self._starts(stage), strict=True)
-        }
+        """Gives where one tile has its codes, and its piece of each streamed plane.
+
+        `top` is the stage's first stored row.
+        """
+        pieces = {}
+        for x, start in zip(self.planes, self._starts(stage), strict=True):
+            down = (
+                panel
+                if x.rows == 1
+                else (top + panel * PANEL) // x.rows // PANEL - top // x.rows // PANEL
+            )
+            pieces[x.plane] = start.advance(
+                (down * self._pieces(x) + tile // (x.span // TILE_K)) * x.size
+            )
         return pieces.pop(self.planes[0].plane), pieces
+
+    def _panels(self, stream: Stream) -> int:
+        """Where rows share their entries, a stage may straddle two of the plane's panels."""
+        return self.grid[0] if stream.rows == 1 else 2
 
     def _pieces(self, stream: Stream) -> int:
         return ceil_div(self.grid[1] * TILE_K, stream.span)
 
     def _bytes(self, stream: Stream) -> int:
-        return self.grid[0] * self._pieces(stream) * stream.size
+        return self._panels(stream) * self._pieces(stream) * stream.size
 
     def _starts(self, stage: Pointer) -> list[Pointer]:
         sizes = [round_up(self._bytes(stream), 128) for stream in self.planes]

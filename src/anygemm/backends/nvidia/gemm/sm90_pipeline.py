@@ -151,6 +151,8 @@ class Pipeline:
         length = math.gcd(loader.matrix.format.block_length, self.config.block_k)
         tiles_per_block = 1 if loader.transposed else max(length // TILE_K, 1)
 
+        top, left = loader.stored(tile.column, k)
+
         def place(i: int) -> tuple[Index, Index]:
             return (
                 (i * PANEL, start)
@@ -160,11 +162,11 @@ class Pipeline:
 
         def pointers(i: int) -> tuple[Pointer, dict[Plane, Pointer]]:
             row, column = place(i)
-            return b.tile(self.smem(stage)[1], row // PANEL, column // TILE_K)
+            return b.tile(self.smem(stage)[1], row // PANEL, column // TILE_K, top)
 
         @cache
         def scales(i: int) -> TileScales:
-            (top, left), (row, column) = loader.stored(tile.column, k), place(i)
+            row, column = place(i)
             return TileScales(loader, pointers(i)[1], top + row, left + column)
 
         return cache(

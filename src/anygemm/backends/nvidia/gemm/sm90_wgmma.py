@@ -5,13 +5,14 @@ operands are swapped: B, the weights, is the instruction's A; the activations, "
 the accumulator holds D's tile transposed.
 
     Load      One producer thread fills a ring of stages by TMA, with the weights still packed.
-              Scales that several rows share, or that promote, are read from global memory.
+              Scales that promote the accumulator are read from global memory instead.
     Multiply  Each consumer warpgroup dequantizes a few fragments and commits their `wgmma`s, which
               run while it dequantizes the next few. Dense weights stay in shared memory.
     Wait      TMA completes a stage's `full` barrier, and each consumer warp arrives on `empty`.
               One commit stays in flight, so a stage is released after the next one's first commit.
               Weights' scales that do not fold are the accumulator's unit: at each new block, the
               consumer waits for its `wgmma`s and rescales, while another has the tensor cores.
+              A format's offsets follow the main loop, as `sm90_offsets.py` tells.
               With promotion, each commit is awaited and scaled before the next is dequantized.
     Store     Through shared memory: by `stmatrix`, a proxy fence and TMA for a plain 16-bit D; as a
               sum over the cluster if that split K; or else by threads. A persistent block's
@@ -21,8 +22,7 @@ the accumulator holds D's tile transposed.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -45,14 +45,13 @@ from anygemm.backends.nvidia.gemm.sm90_loads import (
     tma_can_load,
 )
 from anygemm.backends.nvidia.gemm.sm90_pipeline import Pipeline, Work, fitted, persistent_launch
+from anygemm.backends.nvidia.gemm.sm90_rescaling import Turns, Units
 from anygemm.backends.nvidia.ptx import pdl, wgmma
-from anygemm.backends.nvidia.ptx.sm80 import rcp_approx
 from anygemm.backends.nvidia.ptx.tma import SWIZZLE_BYTES
 from anygemm.backends.nvidia.ptx.wgmma import MMA_M, SmemDescriptor
 from anygemm.backends.split_k import MAX_WORKSPACE
-from anygemm.common.loaders import PackedLoader
 from anygemm.common.numbers import PART_TYPES
-from anygemm.common.scaling import Accumulator, ScaleMode, constant_run
+from anygemm.common.scaling import Accumulator, constant_run
 from anygemm.common.scheduler import Dequants, Gemm, Tile, count_tiles
 from anygemm.formats import MAX_EXTENT
 from anygemm.lang.control import Variable, loop, when
@@ -118,11 +117,11 @@ def _mainloop(
     steps_per_commit = min(steps // 2, 4) if isinstance(pipeline.b, PackedStage) else steps
     if interval and promotes:
         steps_per_commit = math.gcd(interval // MMA_K, steps)
-    if units := _Units.of(tile, acc, config.block_k):
+    if units := Units.of(tile.b, acc, config):
         steps_per_commit = math.gcd(steps_per_commit, units.steps)
     partials = [each.partial(promotes) for each in acc]
 
-    previous = Variable(-1)
+    previous, turns = Variable(-1), Turns(config)
     with loop(work.k_start, work.k_stop, config.block_k) as k:
         pipeline.consumer_wait()
         x = pipeline.x.descriptors(pipeline.smem(pipeline.stage.value)[0], 0)
@@ -130,14 +129,18 @@ def _mainloop(
         for first in range(0, steps, steps_per_commit):
             operands = [each.operands(range(first, first + steps_per_commit)) for each in weights]
             if units and first % units.steps == 0:
-                with units.changing(weights, k, first) as rescale:
+                ratios = units.change([each.tile(first // 4).scales for each in weights], first % 4)
+                with units.if_new_block(k):
                     wgmma.wait_group(0)
-                    rescale()
+                    units.rescale(ratios)
+                turns.wait()
             wgmma.fence()
             for step, i in product(range(steps_per_commit), mma_tiles):
                 accumulate = step > 0 or not promotes
                 wgmma.mma_async(partials[i], operands[i][step], x[first + step], type, accumulate)
             wgmma.commit_group()
+            if units and (first + steps_per_commit) % units.steps == 0:
+                turns.pass_on()
             if promotes:
                 scales = [pipeline.scales(tile, i, k + first * MMA_K, rows) for i in mma_tiles]
                 wgmma.wait_group(0)
@@ -153,48 +156,10 @@ def _mainloop(
     wgmma.wait_group(0)
     with when(previous.value >= 0):
         pipeline.consumer_release(previous.value)
+    turns.finish()
     if units:
-        units.leave()
+        units.rescale(units.current)
     return acc
-
-
-class _Units:
-    """The unit in which each row of weights has its accumulators: see `dequant/scales.py`."""
-
-    def __init__(self, acc: list[Accumulator], block_length: int, block_k: int) -> None:
-        self._acc, self._units = acc, [Variable(1, f32.x(2)) for _ in acc]
-        self.steps = math.gcd(block_length, block_k) // MMA_K
-        """A block may begin every so many MMAs."""
-        self._stages_apart = (
-            block_length if block_length > block_k and not block_length % block_k else 0
-        )
-
-    @classmethod
-    def of(cls, tile: Tile, acc: list[Accumulator], block_k: int) -> _Units | None:
-        if isinstance(tile.b, PackedLoader) and tile.b.scale_mode is ScaleMode.RESCALED:
-            return cls(acc, tile.b.matrix.format.block_length, block_k)
-        return None
-
-    @contextmanager
-    def changing(
-        self, weights: list[_Weights], k: Value, step: int
-    ) -> Iterator[Callable[[], None]]:
-        """Runs its body if a block begins at this step, with the ratios worked out before it."""
-        ratios = []
-        for unit, each in zip(self._units, weights, strict=True):
-            new = each.tile(step // 4).scales.units(step % 4, unit.value)
-            ratios.append(wgmma.fence_operand(unit.value * vector([rcp_approx(x) for x in new])))
-            unit.value = new
-        with when(k % self._stages_apart == 0) if self._stages_apart else nullcontext():
-            yield partial(self._multiply, ratios)
-
-    def leave(self) -> None:
-        self._multiply([unit.value for unit in self._units])
-
-    def _multiply(self, factors: list[Value]) -> None:
-        for acc, factor in zip(self._acc, factors, strict=True):
-            by_slot = factor[[0, 0, 1, 1] * (acc.type.length // 4)]
-            acc.value = wgmma.fence_operand(wgmma.fence_operand(acc.value) * by_slot)
 
 
 class _Weights:
@@ -241,7 +206,7 @@ def supports(backend: GpuBackend, problem: Problem) -> Inputs | None:
     inputs = Inputs.of(backend, problem, k_major=False) if can_load else None
     if not inputs or not isinstance(b, Packed) or not b.layout.format.offset:
         return inputs
-    if not _rescales(inputs) or not sm90_offsets.supports(b.layout.format, problem.k):
+    if not _rescaled_every(inputs) or not sm90_offsets.supports(b.layout.format, problem.k):
         return None
     start = round_up(inputs.workspace, 256)
     sums, launch = sm90_offsets.prepass(backend, inputs.x, start)
@@ -259,8 +224,10 @@ def _dequants(inputs: Inputs) -> Dequants:
     return inputs.dequants(may_rescale=changes_along_k and x_is_steady)
 
 
-def _rescales(inputs: Inputs) -> bool:
-    return any(x and x.rescales for x in _dequants(inputs))
+def _rescaled_every(inputs: Inputs) -> int:
+    """Gives how far along K the accumulator keeps its unit, or 0 if it is never rescaled."""
+    of_b = _dequants(inputs)[1]
+    return of_b.format.block_length if of_b and of_b.rescales else 0
 
 
 def plans(backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
@@ -302,7 +269,7 @@ def _plan(inputs: Inputs, config: Config, problem: Problem) -> Plan:
     m, n, cluster = config.block_m, config.block_n, config.cluster_k
     summary = f"wgmma in {inputs.type}, tiles of {m} x {n}, {config.stages} stages"
     name = f"many_rows {m}x{n}" + f" cluster {cluster}" * (cluster > 1)
-    return replace(inputs.plan(name, summary, launch), rescales=_rescales(inputs))
+    return replace(inputs.plan(name, summary, launch), rescales=_rescaled_every(inputs) > 0)
 
 
 def _configs(inputs: Inputs) -> Iterator[tuple[Config, int]]:
@@ -312,6 +279,7 @@ def _configs(inputs: Inputs) -> Iterator[tuple[Config, int]]:
         isinstance(problem.a, Packed) and problem.a.transposed
     )
     least, most = 64 if is_m_major else 16, _most_accumulators(inputs)
+    rescaled_every = _rescaled_every(inputs)
     for block_m, block_n, consumers in _TILES:
         # A third consumer halves the registers that the accumulators can have.
         size = block_m * block_n // (consumers * MMA_M) * (consumers - 1)
@@ -321,6 +289,10 @@ def _configs(inputs: Inputs) -> Iterator[tuple[Config, int]]:
         if block_m > 64 and block_m % 64 and (is_m_major or problem.d.kind.axis != COLUMNS):
             continue  # A TMA box along M is one swizzle atom, of 64 elements.
         atoms = 1 if size > 128 or most < 128 else 2 if size > 64 else 4
+        if rescaled_every and consumers == 3:
+            atoms = max(atoms, 2)
+        # Turns gain 3% to 6% on these tiles, unless rescaling itself is the limit.
+        ping_pong = rescaled_every > MMA_K and block_m >= 128 and block_n == 128
         tiles = count_tiles(problem, block_m, block_n)
         for cluster_k, slices in _SPLITS:
             ways = cluster_k * slices
@@ -334,7 +306,7 @@ def _configs(inputs: Inputs) -> Iterator[tuple[Config, int]]:
                 is_paired = ways == 1 and tiles > sm_count and consumers == 2 and size <= most // 4
                 block_k = min(atoms, 4 >> is_paired) * SWIZZLE_BYTES // inputs.type.size
                 config = Config(
-                    block_m, block_n, block_k, consumers, 0, cluster_k, 0, 1 + is_paired
+                    block_m, block_n, block_k, consumers, 0, cluster_k, 0, 1 + is_paired, ping_pong
                 )
                 if found := _deepest(inputs, config, slices):
                     yield found, slices

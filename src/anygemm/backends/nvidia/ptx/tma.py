@@ -67,6 +67,11 @@ def named_barrier(number: Index, threads: int) -> None:
     _ptx("bar.sync", f"bar.sync %0, {threads};", [], [i32], settings=(threads,)).issue(number)
 
 
+def named_barrier_arrive(number: Index, threads: int) -> None:
+    """Counts towards a named barrier, but does not wait for it."""
+    _ptx("bar.arrive", f"bar.arrive %0, {threads};", [], [i32], settings=(threads,)).issue(number)
+
+
 def cluster_barrier() -> None:
     """Synchronizes all threads of the cluster that have not ended."""
     _ptx("barrier.cluster", "barrier.cluster.arrive; barrier.cluster.wait;").issue()
