@@ -58,7 +58,16 @@ def _leading_one(place: int) -> float:
 class StoredTile:
     """Dequantizes `lanes` rows of one tile of a packed operand, in registers."""
 
-    def __init__(self, loader: PackedLoader, row: Index, column: Index, lanes: int) -> None:
+    def __init__(
+        self,
+        loader: PackedLoader,
+        row: Index,
+        column: Index,
+        lanes: int,
+        entries: BlockEntries | None = None,
+    ) -> None:
+        """`entries` are given if they are loaded already, and serve the whole tile."""
+        self._given = entries
         self._matrix, self._row, self._column, self._lanes = loader.matrix, row, column, lanes
         self._element, self._is_fallback = loader.matrix.format.element, loader.dequant is None
         self._words = loader.matrix.word_pointers(row, column, 0)
@@ -89,6 +98,13 @@ class StoredTile:
         zeros = self._paired(pair, lambda slot: self._block(slot).zero_points().view(i32).to(f32))
         terms, type = zip(elements, zeros, strict=True), f64 if self._is_fallback else f32
         return [(x - (zero + _leading_one(place))).to(type) for x, zero in terms]
+
+    def first_entries(self) -> BlockEntries:
+        """Loads now the entries of the first column's blocks."""
+        entries = self._block(0)
+        for plane in self._matrix.format.block_planes:
+            entries.load(plane)
+        return entries
 
     def scales(self, slot: int) -> Value:
         """Gives a column's scales, with a row in each lane."""
@@ -197,7 +213,9 @@ class StoredTile:
         """Gives the entries of a column's blocks, with a row in each lane."""
         first = next(group[0] for group in self._matrix.layout.scale_groups if slot in group)
         load = partial(self._entries, first)
-        return BlockEntries(self._matrix.format, load, in_range=not self._is_fallback)
+        return self._given or BlockEntries(
+            self._matrix.format, load, in_range=not self._is_fallback
+        )
 
     def _load_entries(self, slot: int, plane: Plane) -> Value:
         assert plane.block is not None

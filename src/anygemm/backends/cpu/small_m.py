@@ -6,7 +6,9 @@ registers, and meets a broadcast pair of A's columns, so each accumulator takes 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from operator import add
 
 from anygemm.backends.cpu import tasks
@@ -15,6 +17,7 @@ from anygemm.backends.cpu.dequant import StoredTile
 from anygemm.backends.cpu.isa import CACHE_LINE, prefetch
 from anygemm.backends.cpu.pack import Pair, Scratch, pack
 from anygemm.backends.cpu.tasks import NC, Config, Microtile, Task, fast_dequants
+from anygemm.backends.split_k import SLICE_MULTIPLE
 from anygemm.common.loaders import PackedLoader
 from anygemm.common.scaling import Accumulator
 from anygemm.common.scheduler import Dequants, Gemm
@@ -120,21 +123,41 @@ def _add_up_blocks(a: Scratch, size: Pair, layout: Layout) -> None:
         _sum_at(a.at(i, 0), k, layout).store(fold(add, a.at(i, k).load(length)))
 
 
+@contextmanager
+def _loop_over_tiles(
+    b: PackedLoader, ns: list[Value], pc: Value, kc: Value, lanes: int
+) -> Iterator[tuple[Value, list[StoredTile]]]:
+    """Stored zero points take a dozen instructions to prepare, so a block's tiles share them."""
+    format, tile_k = b.matrix.format, b.matrix.layout.tile_k
+    span = math.gcd(format.block_length, SLICE_MULTIPLE, KC)
+    if format.zero_point == "stored" and span > tile_k:
+        with loop(0, kc, span) as start:
+            entries = [StoredTile(b, n, pc + start, lanes).first_entries() for n in ns]
+            with loop(start, minimum(start + span, kc), tile_k) as k:
+                yield (
+                    k,
+                    [StoredTile(b, n, pc + k, lanes, x) for n, x in zip(ns, entries, strict=True)],
+                )
+    else:
+        with loop(0, kc, tile_k) as k:
+            yield k, [StoredTile(b, n, pc + k, lanes) for n in ns]
+
+
 def _multiply(
     rows: list[Pointer], b: PackedLoader, ns: list[Value], pc: Value, kc: Value, lanes: int
 ) -> Microtile:
     """Multiplies each of A's `rows` by the `lanes` rows of B at each of `ns`, over `kc` of K."""
     layout, type, blocks = b.matrix.layout, f32.x(lanes), b.matrix.layout.scale_groups
     promotes = _promotes(layout, len(rows))
+    pins = len(rows) > 2 or layout.format.is_integer
     dequantize = StoredTile.pairs if promotes else StoredTile.scaled_pairs
     # FMAs add to two halves for each vector of B. Promotion adds those into one accumulator.
     acc = [[Accumulator(type) for _ in ns * (2 - promotes)] for _ in rows]
-    with loop(0, kc, layout.tile_k) as k:
+    with _loop_over_tiles(b, ns, pc, kc, lanes) as (k, tiles):
         for n in ns[:: max(PANEL // lanes, 1)]:
             ahead = b.matrix.tile(n, pc + k).advance(PREFETCH_BYTES)
             for offset in range(0, layout.tile_bytes, CACHE_LINE):
                 prefetch(ahead.advance(offset))
-        tiles = [StoredTile(b, n, pc + k, lanes) for n in ns]
         for slots in blocks if promotes else [list(range(layout.tile_k))]:
             partials = [[x.partial(promotes) for x in line * (1 + promotes)] for line in acc]
             for slot in slots[::2]:
@@ -143,7 +166,7 @@ def _multiply(
                     pair = (row + k + slot).cast(u64).load().repeat(lanes // 2).view(f32)
                     for half, values in zip(halves, weights, strict=True):
                         updated = fma(pair, values, half.value)
-                        half.value = pin(updated) if len(rows) > 2 else updated
+                        half.value = pin(updated) if pins else updated
             for line, halves in zip(acc, partials, strict=True) if promotes else ():
                 for total, tile, x in zip(line, tiles, _add_halves(tiles[0], halves), strict=True):
                     total.promote(x, tile.scales(slots[0]))
