@@ -9,7 +9,7 @@ from typing import Any
 
 from anygemm.backends import split_k
 from anygemm.backends.base import Backend
-from anygemm.backends.cpu import quantize, small_m
+from anygemm.backends.cpu import gather, quantize, small_m
 from anygemm.backends.cpu.chip import Cpu
 from anygemm.backends.cpu.dequant import PairLayout
 from anygemm.backends.cpu.microkernels import fma, int8
@@ -44,6 +44,8 @@ class CpuBackend(Backend):
         one_task = math.prod(problem.batch) * problem.m * problem.n <= 64 * 64
         if one_task and problem.k >= 1 << 16 and split_k.can_split(problem, 16):
             yield split_k.split_k(self, problem, 16, tiled)
+        if gather.supports(problem):
+            yield gather.plan(cpu, problem, threads, self.solutions)
         if prefers_small_m := small_m.is_preferred(cpu, problem):
             yield small_m.plan(cpu, problem, threads)
         if int8.supports(cpu, problem):
