@@ -292,6 +292,13 @@ def test_integer_ties_and_their_neighbours(name, where):
     np.testing.assert_array_equal(codes, np.rint(x / scales) + zero)
 
 
+def test_a_side_without_codes_clips_however_far_it_reaches(hopper):
+    x = np.array([15 * 2.0**-100, 2.0**-99, -1e38], np.float32)
+    for sign, zero, codes in ((1, 0, [15, 2, 0]), (-1, 15, [0, 13, 15])):
+        tensor = quantize_on(hopper, sign * x, ag.Format("uint4", "float32", 32, zero_point=zero))
+        assert host(tensor.codes()).tolist() == codes
+
+
 @pytest.mark.parametrize("name", ["int4", "int4_zp", "int8_row"])
 @pytest.mark.parametrize("rule", [None, "mse"])
 def test_integers_at_the_ends_of_float32(name, rule, device):

@@ -44,7 +44,7 @@ def measure_blocks(index: Value, conversion: ConversionKind, rule: str | None) -
 def measure_errors(index: Value, conversion: ConversionKind, rule: str | None) -> None:
     """Adds one granule's squared error under each of its block's candidate ranges."""
     format, (x, _, block) = conversion.layout.format, load_granule(index, conversion, rule)
-    x, (below, above, is_finite) = _in_range(x).to(f32), _extremes(block)
+    x, (below, above, is_finite) = clamp(x, -FLOAT32_MAX, FLOAT32_MAX).to(f32), _extremes(block)
     norm = (1 / maximum(maximum(below, above), FLOAT32_MIN_NORMAL)).to(f32)
     with when(is_finite), loop(0, blocks.INTEGER_CANDIDATES) as candidate:
         part = blocks.shrinkage(format.element, candidate.to(f64))
@@ -129,16 +129,17 @@ def _rounded_up(scale: Value, format: Format) -> Value:
 def _encode(x: Value, scale: Value, zero: Value, format: Format) -> Value:
     """Gives the codes of a run in one block. Under a NaN scale, they are all the zero point."""
     divisor = _divisor(scale)
+    # Clipping comes first, since a side of zero that has no codes could overflow the quotient.
+    low, high = ((n * divisor).to(x.type.element) for n in _limits(divisor, zero, format))
+    x = clamp(where(scale == scale, x, 0.0), low, high)
     if x.type.element == f32 and current().target.is_gpu:
         scaled = quotients(x, divisor, format.element)
     elif x.type.element == f32 and format.scale.bits == 16:
         # A tie times so short a scale is a float32, so no other x has a quotient that rounds to it.
         scaled = x / divisor
     else:
-        scaled = _in_range(x.to(f64)) / divisor.to(f64)
-    low, high = (limit.to(scaled.type.element) for limit in _limits(divisor, zero, format))
-    steps = _rint(clamp(where(scale == scale, scaled, 0.0), low, high))
-    return steps.to(i32).view(u32) + zero
+        scaled = x.to(f64) / divisor.to(f64)
+    return _rint(scaled).to(i32).view(u32) + zero
 
 
 def _limits(divisor: Value, zero: Value, format: Format) -> tuple[Value, Value]:
@@ -152,10 +153,6 @@ def _limits(divisor: Value, zero: Value, format: Format) -> tuple[Value, Value]:
 
 def _divisor(scale: Value) -> Value:
     return where(scale > 0, scale, 1.0)
-
-
-def _in_range(x: Value) -> Value:
-    return x if x.type.element == f32 else clamp(x, -FLOAT32_MAX, FLOAT32_MAX)
 
 
 def _rint(x: Value) -> Value:
