@@ -50,6 +50,12 @@ def exports(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def integer_exports(tmp_path_factory):
+    """Tiny whole models with integer weights, as their producers wrote them."""
+    return unpacked("integer-models", tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
 def released(tmp_path_factory):
     """What anygemm saved at format version 1."""
     return unpacked("version1", tmp_path_factory)

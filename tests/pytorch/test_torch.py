@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import anygemm as ag
+from anygemm.conformance.cases import ACT_ORDER, INTEGER_FORMATS, Q4_K
+from anygemm.conformance.data import block_values
 
 torch = pytest.importorskip("torch")
 agt = pytest.importorskip("anygemm.torch")
@@ -106,6 +108,38 @@ def test_compiles_whole(place):
 
 def test_an_exported_program_opens(place, tmp_path):
     model, x = pair("mxfp4")[0].to(place), torch.randn(4, 70, device=place)
+    torch.export.save(torch.export.export(model, (x,)), tmp_path / "model.pt2")
+    assert torch.equal(torch.export.load(tmp_path / "model.pt2").module()(x), model(x))
+
+
+def integer_weight(shape, format, seed=0):
+    planes = block_values(shape, format, False, np.random.default_rng(seed))
+    return ag.QuantizedTensor.from_codes(format=format, **planes._asdict())
+
+
+@pytest.mark.parametrize("format", [Q4_K, ACT_ORDER, INTEGER_FORMATS[6]], ids=str)
+def test_a_layer_keeps_every_plane(format, place, tmp_path):
+    weight, x = integer_weight((33, 300), format), torch.randn(4, 300)
+    model, other = (
+        nn.Sequential(agt.Linear(w, torch.ones(33)))
+        for w in (weight, integer_weight((33, 300), format, 1))
+    )
+    plain = nn.Sequential(nn.Linear(300, 33))
+    plain.load_state_dict({"0.weight": model[0].dequantize(), "0.bias": torch.ones(33)})
+    model.to(place).bfloat16().half().float()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    for call in (model, compiled):
+        for found, expected in zip(
+            gradients(model, x.to(place), call), gradients(plain, x), strict=True
+        ):
+            assert (found.cpu() - expected).norm() < 1e-5 * expected.norm()
+    torch.save(model.state_dict(), tmp_path / "state")
+    other.load_state_dict(torch.load(tmp_path / "state", weights_only=True))
+    torch.save(model, tmp_path / "whole")
+    for twin in (other, copy.deepcopy(model), torch.load(tmp_path / "whole", weights_only=False)):
+        assert twin[0].weight.format == format
+        assert torch.equal(twin[0].dequantize().cpu(), plain[0].weight)
+    x = x.to(place)
     torch.export.save(torch.export.export(model, (x,)), tmp_path / "model.pt2")
     assert torch.equal(torch.export.load(tmp_path / "model.pt2").module()(x), model(x))
 
@@ -228,7 +262,9 @@ def test_gradients_past_a_quantized_operand(place):
 
 
 SHARDS = """
-import sys, torch, torch.distributed as dist, anygemm as ag
+import sys, numpy, pytest, torch, torch.distributed as dist, anygemm as ag
+from anygemm.conformance.cases import ACT_ORDER, Q4_K
+from anygemm.conformance.data import block_values
 from torch.distributed.device_mesh import init_device_mesh
 from anygemm.torch import Linear, ShardedLinear
 
@@ -250,6 +286,17 @@ for format, hidden in (("mxfp4", 150), ("nvfp4", 150), ("fp8_block", 300), ("fp8
         assert sharded.part.weight.nbytes < 0.75 * up.weight.nbytes or hidden == 100
     parts = [ShardedLinear(x, mesh, by, local=True) for x, by in ((up, "rows"), (down, "columns"))]
     torch.testing.assert_close(*(results(torch.nn.Sequential(*m), x) for m in (parts, (up, down))))
+
+for format in (Q4_K, ACT_ORDER):
+    planes = block_values((520, 768), format, True, numpy.random.default_rng(0))
+    layer = Linear(ag.QuantizedTensor.from_codes(format=format, **planes._asdict()))
+    x = torch.randint(-2, 3, (3, 768)).double().requires_grad_()
+    for by in ("rows", "columns"):
+        sharded = ShardedLinear(layer, mesh, by)
+        torch.testing.assert_close(results(sharded, x), results(layer, x))
+        assert sharded.part.weight.nbytes < 0.75 * layer.weight.nbytes
+with pytest.raises(ValueError, match="act-order"):
+    ShardedLinear(layer, mesh, "columns", local=True)
 
 # The partial sums are 257 and -256. In bfloat16 they would cancel.
 x = torch.zeros(64, dtype=torch.bfloat16)

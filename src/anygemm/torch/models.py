@@ -1,4 +1,4 @@
-"""Whole models: loading them packed, quantizing them in torch_device, and back."""
+"""Whole models: loading them packed, quantizing them in place, and back."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def from_pretrained(
     skip: str | Sequence[str] = (),
     **options: Any,
 ) -> Any:
-    """Loads a model from its folder or its name on the Hub, and keeps quantized layers packed.
+    """Loads a model from its folder, GGUF file or name on the Hub. Quantized layers stay packed.
 
     With `format`, the layers that `quantize_` would take are quantized as they are read.
     `dtype` is that of everything else; by default, the config's. `options` go to transformers.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from anygemm.tensor import QuantizedTensor
 from anygemm.torch.linear import Linear, autocast
 
 
@@ -18,6 +20,7 @@ class ShardedLinear(nn.Module):  # type: ignore[misc]
 
     Each rank gives the whole input and gets the whole output. With `local`, the cut axis
     stays cut: a layer split by rows can then feed one split by columns with no traffic.
+    Act-order scatters a block's columns, so such a weight's columns need the whole input.
     """
 
     def __init__(
@@ -32,24 +35,43 @@ class ShardedLinear(nn.Module):  # type: ignore[misc]
         weight, bias = layer.weight, layer.bias
         # Rows and columns use the same step, so layers in one format are cut in the same places.
         formats = (x for x in (weight.format, layer.activations) if x)
-        step = math.lcm(*(side for format in formats for side in format.block if side))
+        step = math.lcm(*(side for x in formats for side in (*x.block, x.superblock) if side))
         extent, ranks = weight.shape[by == "columns"], mesh.size()
         cuts = [min(-(-extent // step) * rank // ranks * step, extent) for rank in range(ranks + 1)]
         self._parts = [slice(*pair) for pair in pairwise(cuts)]
         self._mine = self._parts[mesh.get_local_rank()]
         if by == "rows" and bias is not None:
             bias = nn.Parameter(bias.detach()[self._mine].clone(), bias.requires_grad)
+        columns = None
+        if by == "columns" and weight.format.permuted and weight.axis == -1:
+            if local or layer.activations:
+                raise ValueError(
+                    "an act-order weight's blocks are scattered over its columns, so it cannot be "
+                    "cut by columns with local=True or with quantized activations"
+                )
+            weight, order = _in_stored_order(weight)
+            columns = order[self._mine].long()
+        self.register_buffer("_columns", columns, persistent=False)
         part = weight[self._mine] if by == "rows" else weight[:, self._mine]
-        self.part = Linear(part, bias, activations=layer.activations).to(mesh.device_type)
+        self.part = Linear(part, bias, activations=layer.activations)
+        self.to(mesh.device_type)
 
     def forward(self, input: Tensor) -> Tensor:
         x, part = autocast(input), self.part
         if self.by == "rows":
             y = part(_AllReduceGradient.apply(x, self._group))
             return y if self.local else _AllGather.apply(y, self._group, self._parts, self._mine)
-        mine = x if self.local else _AllReduceGradient.apply(x, self._group)[..., self._mine]
+        columns = self._mine if self._columns is None else self._columns
+        mine = x if self.local else _AllReduceGradient.apply(x, self._group)[..., columns]
         total = _AllReduce.apply(part.multiply(mine, None, None, _wide(x)), self._group)
         return (total if part.bias is None else total + part.bias).to(x.dtype)
+
+
+def _in_stored_order(weight: QuantizedTensor) -> tuple[QuantizedTensor, Tensor]:
+    """Gives an act-order weight with its columns as they are stored, and the input of each."""
+    planes, format = weight.planes(), replace(weight.format, permuted=False)
+    order = planes.pop("permutation")
+    return QuantizedTensor.from_codes(weight.codes(), format=format, **planes), order[0]
 
 
 def _wide(x: Tensor) -> torch.dtype:

@@ -35,7 +35,7 @@ def unexpected(
         names = name, rename_source_key(name, renamings, [])[0]
         return name in noted or any(re.search(x, each) for x in patterns for each in names)
 
-    return [name for name in unused if not is_harmless(name)]
+    return [x for x in unused if not (is_harmless(x) or _is_zero_bias(checkpoint, x))]
 
 
 def check(model: Any, checkpoint: Checkpoint, routes: dict[str, Route], left: list[str]) -> None:
@@ -56,7 +56,12 @@ def check(model: Any, checkpoint: Checkpoint, routes: dict[str, Route], left: li
     if is_quantized and left and (whole := _class_that_saved(model, checkpoint)):
         transforms = get_model_conversion_mapping(whole)
         left = unexpected(whole, checkpoint, find_routes(whole, left, transforms)[1], transforms)
-    if is_quantized and left:
+    if is_quantized:
+        check_none_left(model, left)
+
+
+def check_none_left(model: Any, left: Sequence[str]) -> None:
+    if left:
         raise ValueError(
             f"{left[0]} has no place in {type(model).__name__} ({len(left)} such in all). If it is "
             "a rotation, a smoothing scale or the like, the weights are wrong without it"
@@ -82,6 +87,12 @@ def _is_other_head(model: Any, name: str) -> bool:
     """Whether a tensor belongs to a head that this model lacks, and so cannot affect it."""
     head = _HEAD.match(name)
     return head is not None and not any(x.endswith(head[0]) for x, _ in model.named_modules())
+
+
+def _is_zero_bias(checkpoint: Checkpoint, name: str) -> bool:
+    """Whether this is the bias of zeros that AutoGPTQ saved for every layer that had none."""
+    is_bias = name.endswith(".bias") and isinstance(checkpoint.entries[name], Stored)
+    return is_bias and not checkpoint[name].any()
 
 
 def _is_extra_layer(model: Any, name: str) -> bool:

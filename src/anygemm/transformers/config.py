@@ -57,9 +57,9 @@ class AnygemmConfig(QuantizationConfigMixin):  # type: ignore[misc]
         cls, fields: dict[str, Any], return_unused_kwargs: bool = False, **others: Any
     ) -> Any:
         format, activations = (_from_json(fields.get(name)) for name in ("format", "activations"))
-        made = cls(
-            format, rule=fields.get("rule"), activations=activations, skip=fields.get("skip", ())
-        )
+        made = cls(rule=fields.get("rule"), activations=activations, skip=fields.get("skip", ()))
+        # A saved model may be in a format that can be held but not quantized to, such as Q4_K.
+        made.format = as_format(format) if format else None
         by_layer = fields.get("activations_by_layer", {})
         made.activations_by_layer = {name: as_format(_from_json(x)) for name, x in by_layer.items()}
         return (made, others) if return_unused_kwargs else made

@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, modeling_utils
 from transformers.core_model_loading import Concatenate, WeightConverter, WeightRenaming
 from transformers.integrations.accelerate import get_device
 from transformers.quantizers import HfQuantizer, register_quantizer
@@ -29,7 +29,8 @@ from anygemm.checkpoints import Checkpoint, native
 from anygemm.checkpoints.stored import blaming
 from anygemm.torch import replacing
 from anygemm.transformers import accounting, saving
-from anygemm.transformers.config import METHOD, AnygemmConfig
+from anygemm.transformers.config import METHOD, AnygemmConfig, is_ours
+from anygemm.transformers.gguf import GgufModel
 from anygemm.transformers.reading import Reader
 from anygemm.transformers.routes import Route, find_routes
 from anygemm.transformers.saving import packed_layers
@@ -46,6 +47,11 @@ class AnygemmQuantizer(HfQuantizer):  # type: ignore[misc]
     pre_quantized: bool
     _load: _Load | None = None
     _device_map: Any = None
+    _gguf: GgufModel | None = None
+    model_config: Any = None
+    """The config of the model that is about to be built."""
+    had_scheme = False
+    """Whether that config named another producer's quantization."""
 
     def is_serializable(self) -> bool:
         return True
@@ -60,6 +66,20 @@ class AnygemmQuantizer(HfQuantizer):  # type: ignore[misc]
                 "make room, or choose a narrower format"
             )
 
+    def read_header(self, file: str) -> None:
+        """Opens a GGUF file. transformers calls this before it builds the model."""
+        self._gguf = GgufModel(Path(file))
+        self._gguf.complete(self.model_config)
+
+    def update_dtype(self, dtype: torch.dtype | None) -> torch.dtype:
+        """A GGUF file names no type, and float32 holds all its values."""
+        return dtype or torch.float32
+
+    def get_state_dict(self, *_: Any) -> dict[str, Tensor]:
+        """Gives a GGUF file's names, which are all that transformers' loader needs of it."""
+        assert self._gguf is not None
+        return dict.fromkeys(self._gguf.checkpoint.stored_names, torch.empty(0))
+
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: list[str] | None = None, **_: Any
     ) -> None:
@@ -69,11 +89,14 @@ class AnygemmQuantizer(HfQuantizer):  # type: ignore[misc]
         # With this flag set, transformers would read every tensor ahead, in threads.
         self.pre_quantized = False
         files = [Path(x) for x in checkpoint_files or ()]
-        if not files or files[0].suffix != ".safetensors":
-            if was_saved:
-                raise ValueError("a model in anygemm's layout must be read from its safetensors")
+        if self._gguf:
+            checkpoint = self._gguf.checkpoint
+        elif files and files[0].suffix == ".safetensors":
+            checkpoint = Checkpoint(files[0].parent, "cpu", NUMPY, files)
+        elif was_saved or self.had_scheme:
+            raise ValueError("a quantized model must be read from its safetensors")
+        else:
             return
-        checkpoint = Checkpoint(files[0].parent, "cpu", NUMPY, files)
         # The layers that a saved model left dense stay dense.
         asked = AnygemmConfig() if was_saved else wanted
         self._load = _Load(Reader(model, checkpoint, asked, model.config.dtype), self)
@@ -84,12 +107,14 @@ class AnygemmQuantizer(HfQuantizer):  # type: ignore[misc]
     def param_element_size(self, model: Any, name: str, parameter: Tensor) -> float:
         route = self._load.routes.get(name) if self._load else None
         if self._load and route and (format := self._load.reader.format_of(route)):
-            block = format.block_rows * format.block_length
-            return format.element.bits / 8 + format.scale_dtype.itemsize / block
+            shape = tuple(parameter.shape)
+            bits = sum(x.bits * math.prod(x.shape(shape)) for x in format.planes)
+            return bits / 8 / max(math.prod(shape), 1)
         return parameter.element_size()  # type: ignore[no-any-return]
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         wanted, load, self._load = self.quantization_config, self._load, None
+        self._gguf = self.model_config = None
         if load:
             load.finish(wanted)
         elif wanted.format:  # transformers has itself read a pickle or a state_dict.
@@ -171,6 +196,27 @@ def _save_as_it_is_now(model: Any, *arguments: Any, **options: Any) -> Any:
 
 
 PreTrainedModel.save_pretrained = _save_as_it_is_now
+_get_hf_quantizer = modeling_utils.get_hf_quantizer
+
+
+@wraps(_get_hf_quantizer)
+def _get_ours_for_any_producer(config: Any, wanted: Any, *arguments: Any, **options: Any) -> Any:
+    """Lets an `AnygemmConfig` take the files that transformers would give to another quantizer."""
+    if not isinstance(wanted, AnygemmConfig):
+        return _get_hf_quantizer(config, wanted, *arguments, **options)
+    options.pop("gguf_file", None)
+    # Our reader finds the scheme in the files.
+    foreign = [
+        vars(each).pop("quantization_config")
+        for each in saving.configs(config)
+        if (scheme := vars(each).get("quantization_config")) and not is_ours(scheme)
+    ]
+    quantizer, config, device_map = _get_hf_quantizer(config, wanted, *arguments, **options)
+    quantizer.model_config, quantizer.had_scheme = config, bool(foreign)
+    return quantizer, config, device_map
+
+
+modeling_utils.get_hf_quantizer = _get_ours_for_any_producer
 
 
 class _Load:
@@ -180,15 +226,19 @@ class _Load:
         self.reader, self._quantizer = reader, quantizer
         self.routes: dict[str, Route] = {}
         self._claims: dict[str, str] = {}
+        self._unexpected: list[str] = []
 
     def start(self, transforms: list[Any]) -> list[Any]:
         """Gives the two transforms that bring every parameter through `read`."""
         model, checkpoint = self.reader.model, self.reader.checkpoint
-        is_renamed = native.MODULE_NAMES not in checkpoint.metadata
-        self.routes, unused = find_routes(model, checkpoint, transforms, is_renamed)
         with blaming(checkpoint.path):
-            self._unexpected = accounting.unexpected(model, checkpoint, unused, transforms)
-            accounting.check(model, checkpoint, self.routes, self._unexpected)
+            if gguf := self._quantizer._gguf:
+                self.routes = gguf.routes(model)
+            else:
+                is_renamed = native.MODULE_NAMES not in checkpoint.metadata
+                self.routes, unused = find_routes(model, checkpoint, transforms, is_renamed)
+                self._unexpected = accounting.unexpected(model, checkpoint, unused, transforms)
+                accounting.check(model, checkpoint, self.routes, self._unexpected)
             if not self.routes:
                 raise ValueError(f"it has none of the weights of {type(model).__name__}")
         # The loader asks for a parameter once it has seen a stored name lead there. It never reads

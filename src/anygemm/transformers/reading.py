@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from anygemm.formats import Format
 from anygemm.tensor import QuantizedTensor, in_library, quantize
 from anygemm.torch.projections import chosen, is_transposed, projections
 from anygemm.torch.replacing import Pieces
+from anygemm.transformers import joining
 from anygemm.transformers.config import AnygemmConfig
 from anygemm.transformers.routes import Route
 
@@ -75,8 +75,8 @@ class Reader:
             self.dequantized += layers
             whole = torch.cat([self._dense(x) for x in pieces], -2)
             return {target: whole.mT.contiguous() if self._is_transposed(target) else whole}
-        can_move = is_projection and route.keeps_rows and len(layers) == len(entries)
-        if can_move and (moved := self._rows_moved(route, layers, device)):
+        can_move = is_projection and len(layers) == len(entries)
+        if can_move and (moved := self._moved(route, device)):
             return moved
         self.dequantized += layers
         return dict(route.convert(self.model, lambda name: self._dense(self._entry(name, device))))
@@ -110,44 +110,34 @@ class Reader:
             return parts[0]
         if len({tuple(x.shape) for x in parts}) > 1:
             raise ValueError(f"the experts of {route.target} differ in shape")
-        kinds = {(x.format, x.axis) if isinstance(x, QuantizedTensor) else None for x in parts}
-        if len(kinds) > 1 or None in kinds:
-            self.dequantized += [
-                x for x, part in zip(names, parts, strict=True) if not isinstance(part, Tensor)
-            ]
-            return torch.stack([self._dense(x) for x in parts])
-        first = parts[0]
-        data = torch.stack([x.packed() for x in parts])
-        scales = torch.stack([x.scales() for x in parts])
-        shape, tensor_scale = (len(parts), *first.shape), None
-        if first.format.tensor_scale:
-            tensor_scale = torch.stack([x.tensor_scale for x in parts])
-        return QuantizedTensor.from_packed(
-            data, scales, first.format, shape, tensor_scale, axis=first.axis
-        )
+        are_packed = all(isinstance(x, QuantizedTensor) for x in parts)
+        if are_packed and (whole := joining.stacked(parts)) is not None:
+            return whole
+        self.dequantized += [
+            x for x, part in zip(names, parts, strict=True) if not isinstance(part, Tensor)
+        ]
+        return torch.stack([self._dense(x) for x in parts])
 
-    def _rows_moved(
-        self, route: Route, names: list[str], device: str
-    ) -> dict[str, Tensor | Pieces]:
-        """Moves the rows of codes and scales alike, or gives {} if they cannot stay packed."""
-        parts = {name: self._entry(name, device) for name in names}
-        first, *others = parts.values()
-        old, tensor_scale = first.format, first.tensor_scale
-        differ = (x.format != old or x.tensor_scale != tensor_scale for x in others)
-        if first.ndim != 2 or any(differ):
+    def _moved(self, route: Route, device: str) -> dict[str, Tensor | Pieces]:
+        """Moves the rows or columns of packed matrices, or gives {} if they cannot stay packed."""
+        if (places := route.column_places) is not None:
+            matrix = self._entry(route.names[0], device)
+            found = {route.target: joining.with_columns_at(matrix, places)}
+        elif route.keeps_rows:
+            parts = [self._entry(name, device) for name in route.names]
+            # The route moves the rows' numbers, and every plane then follows them.
+            numbers = torch.arange(sum(map(len, parts)), dtype=torch.float64, device="cpu")
+            named = dict(zip(route.names, numbers.split(list(map(len, parts))), strict=True))
+            moved = route.convert(self.model, lambda name: named[name][:, None])
+            found = {x: joining.gathered(parts, rows[:, 0].long()) for x, rows in moved.items()}
+        else:
             return {}
-
-        def scales(name: str) -> Tensor:
-            rows = torch.arange(len(parts[name]), device=parts[name].scales().device)
-            return parts[name].scales()[rows // old.block_rows]
-
-        codes = route.convert(self.model, lambda name: parts[name].codes())
-        grids = route.convert(self.model, scales)
-        format = Format(old.element, old.scale, (1, old.block[1]), old.tensor_scale)
-        assemble = partial(QuantizedTensor.from_codes, format=format, tensor_scale=tensor_scale)
-        found = {x: assemble(codes[x], grids[x]) for x in codes}
-        is_held = all(x in self.projections and not self._is_transposed(x) for x in found)
-        return {target: [tensor] for target, tensor in found.items()} if is_held else {}
+        held: dict[str, Tensor | Pieces] = {
+            target: [x]
+            for target, x in found.items()
+            if x is not None and target in self.projections and not self._is_transposed(target)
+        }
+        return held if len(held) == len(found) else {}
 
     def _quantized(self, values: Tensor) -> QuantizedTensor:
         assert self.wanted.format is not None

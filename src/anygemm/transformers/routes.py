@@ -18,6 +18,9 @@ from anygemm.torch.projections import is_transposed
 
 _EXPERT_LAYER = re.compile(r"(.*?)(\.\d+)?\.(gate_up|gate|up|down)_proj\.(weight|bias)")
 
+Step = tuple[str, int | None]
+"""An operation's name, and the axis that it works along."""
+
 
 @dataclass
 class Route:
@@ -41,22 +44,30 @@ class Route:
         return [self.sources[pattern] for pattern in order if pattern in self.sources]
 
     @property
-    def steps(self) -> list[tuple[str, int | None]]:
-        """The converter's operations, each with the axis that it works along."""
-        operations = self.converter.operations if self.converter else ()
+    def steps(self) -> list[Step]:
+        """The converter's operations."""
+        operations = self.converter.operations if self.converter else []
         return [(type(x).__name__, getattr(x, "dim", getattr(x, "dim1", None))) for x in operations]
 
     @property
     def keeps_matrices(self) -> bool:
         """Whether matrices reach the parameter whole, at most stacked or transposed."""
         stack, join = ("MergeModulelist", 0), ("Concatenate", 1)
-        return self.steps in ([], [stack], [stack, join], [("Transpose", 2)])
+        others = [("Transpose", 2)], [("ConcatenateRows", 1)]
+        return self.steps in ([], [stack], [stack, join], *others)
 
     @property
     def keeps_rows(self) -> bool:
         """Whether the rows of matrices are only cut apart, joined or reordered."""
         moves = ("Chunk", "Split", "Concatenate", "Interleave")
-        return all(name in moves and axis == 0 for name, axis in self.steps)
+        orders = ("PermuteRows", "TiledToGroupedRows")
+        return all(name in orders or (name in moves and axis == 0) for name, axis in self.steps)
+
+    @property
+    def column_places(self) -> Tensor | None:
+        """Where each column of a matrix goes, if the route only reorders them."""
+        operations = self.converter.operations if self.converter else []
+        return getattr(operations[0], "input_permutation", None) if len(operations) == 1 else None
 
     def is_stored_transposed(self, model: Any, shape: Sequence[int]) -> bool:
         """Whether a plain entry of this shape is [K, N]."""

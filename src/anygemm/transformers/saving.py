@@ -24,10 +24,8 @@ def configs(config: Any) -> Iterator[Any]:
 
 def record_scheme(model: Any) -> None:
     layers = packed_layers(model)
-    scheme = AnygemmConfig(
-        _shared([x.weight.format for x in layers.values()]),
-        activations=_shared([x.activations for x in layers.values()]),
-    )
+    scheme = AnygemmConfig(activations=_shared([x.activations for x in layers.values()]))
+    scheme.format = _shared([x.weight.format for x in layers.values()])
     if not scheme.activations:
         rounded = {name: x.activations for name, x in layers.items() if x.activations}
         scheme.activations_by_layer = {_inner(model, name): x for name, x in rounded.items()}
