@@ -1,6 +1,8 @@
-"""A pre-pass for act-order weights: it copies x with its K in the order that they are stored in.
+"""Puts x's K in the order in which act-order weights are stored.
 
-With many rows, a block holds a few in shared memory, so that global memory is read in order.
+A pre-pass does so into the workspace: with many rows, each block holds a few in shared memory, so
+that global memory is read in order. For one or two rows a launch costs too much, so the small-M
+kernel calls `hold_rows` and `gather_tile` itself.
 """
 
 from __future__ import annotations
@@ -8,6 +10,8 @@ from __future__ import annotations
 from anygemm.backends import conversions
 from anygemm.backends.gpu.backend import GpuBackend
 from anygemm.backends.gpu.chip import Gpu
+from anygemm.backends.gpu.smem import SmemTile
+from anygemm.backends.nvidia.ptx import sm80
 from anygemm.common.convert import digits, shape
 from anygemm.common.dense import DenseMatrix
 from anygemm.common.numbers import narrow, widen
@@ -16,10 +20,10 @@ from anygemm.formats.dtypes import DType
 from anygemm.lang.control import loop
 from anygemm.lang.layouts import COLUMNS
 from anygemm.lang.memory import Pointer, shared
-from anygemm.lang.threads import barrier, block, thread
-from anygemm.lang.trace import Kernel
+from anygemm.lang.threads import barrier, block, lane, thread
+from anygemm.lang.trace import Kernel, current
 from anygemm.lang.types import f32, i32, u16
-from anygemm.lang.values import Value, ceil_div, iota, round_up, vector, where
+from anygemm.lang.values import Value, ceil_div, iota, minimum, round_up, vector, where
 from anygemm.problem.gemm import Problem
 from anygemm.problem.layout import Layout
 from anygemm.problem.operand import Dense, DenseKind, Packed
@@ -75,6 +79,29 @@ def gather_rows(
                     first + i, column, vector([held[i * pitch + at] for at in order]), COLUMNS
                 )
     return kernel
+
+
+def hold_rows(x: DenseMatrix, first_row: Value, size: tuple[int, int]) -> list[Pointer]:
+    """Commits the block's copies of x's rows to shared memory. Rows past the last repeat it."""
+    held = [shared(u16, size[1]) for _ in range(size[0])]
+    with loop(thread() * _VECTOR, x.shape[1], current().threads * _VECTOR) as k:
+        for i, row in enumerate(held):
+            source = x.at(minimum(first_row + i, x.shape[0] - 1), k)
+            sm80.cp_async(row + k, source, minimum((x.shape[1] - k) * 2, 16))
+    sm80.cp_async_commit()
+    return held
+
+
+def gather_tile(
+    held: list[Pointer], permutation: Pointer, columns_left: Value, into: SmemTile
+) -> None:
+    """A warp fills 64 columns, two to a lane, and then waits for all its lanes."""
+    at = 2 * lane()
+    order = (permutation + at).load(2)
+    for i, row in enumerate(held):
+        pair = where(at + iota(2) < columns_left, vector([row[k] for k in order]), 0)
+        into.at(i, at).cast(u16).store(pair)
+    sm80.syncwarp()
 
 
 def _declare(

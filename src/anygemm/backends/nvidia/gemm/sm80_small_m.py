@@ -5,6 +5,8 @@ B. A block owns a few 16-row panels of weights, and its warps split K.
 
     Load      Each warp has its own ring of stages, which it fills by `cp.async`. A stage has 64 of
               K: one packed tile of each panel, the activations, and the tiles' scales.
+              For act-order weights and one or two rows, the block holds all of x instead, and a
+              stage has its part of the permutation, by which the warp gathers from there.
     Multiply  The warp dequantizes each tile in registers and feeds it to four MMAs. Scales that
               do not fold promote each block's sums. Offsets multiply the block's sums of x, which
               an MMA with a constant A gives for all panels at once.
@@ -37,6 +39,7 @@ from anygemm.backends.nvidia.dequant.scales import (
     pieces_in_global,
     streams,
 )
+from anygemm.backends.nvidia.gemm import gather
 from anygemm.backends.nvidia.gemm.inputs import Inputs, likely_rows
 from anygemm.backends.nvidia.ptx import pdl, sm80
 from anygemm.common.dense import DenseMatrix
@@ -49,18 +52,16 @@ from anygemm.lang.control import Variable, loop, when
 from anygemm.lang.layouts import COLUMNS
 from anygemm.lang.memory import Pointer, shared, shared_scope
 from anygemm.lang.threads import barrier, block, lane, thread, wave
-from anygemm.lang.trace import Kernel, current
-from anygemm.lang.types import Type, bf16, f32, i32, u8, u16
+from anygemm.lang.trace import Kernel
+from anygemm.lang.types import Type, bf16, f32, i32, u8
 from anygemm.lang.values import (
     Index,
     Value,
     ceil_div,
     clamp,
     constant,
-    iota,
     minimum,
     round_up,
-    vector,
     where,
 )
 from anygemm.problem.gemm import Problem, ProblemKind
@@ -162,7 +163,7 @@ def _mainloop(
         [Accumulator(f32.x(4)) for _ in range(0, config.block_m, 8)] for _ in range(config.panels)
     ]
     first, stride = tile.k_start + wave() * TILE_K, config.warps * TILE_K
-    held = _hold(x, tile.row, config.held) if any(config.held) else []
+    held = gather.hold_rows(x, tile.row, config.held) if any(config.held) else []
     for ahead in range(config.stages - 1):
         _load_stage(tile, x, config, first + ahead * stride, stage(ahead))
     if held:
@@ -173,7 +174,8 @@ def _mainloop(
         sm80.cp_async_wait_and_syncwarp(config.stages - 2)
         _load_stage(tile, x, config, k + (config.stages - 1) * stride, stage(filling.value))
         if held:
-            _gather(held, x.shape[1] - k, stage(reading.value))
+            current = stage(reading.value)
+            gather.gather_tile(held, current.permutation, x.shape[1] - k, current.activations)
         _multiply_stage(tile, type, config, interval, k, stage(reading.value), acc)
         filling.value = reading.value
         reading.value = where(reading.value == config.stages - 1, 0, reading.value + 1)
@@ -219,27 +221,6 @@ def _load_stage(tile: Tile, x: DenseMatrix, config: Config, k: Value, stage: _St
                 target, source = stage.activations.at(row, at), x.at(tile.row + row, k + at)
                 sm80.cp_async(target, source, clamp((x.shape[1] - k - at) * 2, 0, 16), keep=True)
     sm80.cp_async_commit()
-
-
-def _hold(x: DenseMatrix, first_row: Value, size: tuple[int, int]) -> list[Pointer]:
-    """The whole block starts to copy x's rows to shared memory. Rows past the last repeat it."""
-    held = [shared(u16, size[1]) for _ in range(size[0])]
-    with loop(thread() * 8, x.shape[1], current().threads * 8) as k:
-        for i, row in enumerate(held):
-            source = x.at(minimum(first_row + i, x.shape[0] - 1), k)
-            sm80.cp_async(row + k, source, minimum((x.shape[1] - k) * 2, 16))
-    sm80.cp_async_commit()
-    return held
-
-
-def _gather(held: list[Pointer], columns_left: Value, stage: _Stage) -> None:
-    """Fills a stage's activations in the order of its weights, two columns to a lane."""
-    at = 2 * lane()
-    order = (stage.permutation + at).load(2)
-    for i, row in enumerate(held):
-        pair = where(at + iota(2) < columns_left, vector([row[k] for k in order]), 0)
-        stage.activations.at(i, at).cast(u16).store(pair)
-    sm80.syncwarp()
 
 
 def _multiply_stage(

@@ -206,7 +206,7 @@ def supports(backend: GpuBackend, problem: Problem) -> Inputs | None:
     inputs = Inputs.of(backend, problem, k_major=False) if can_load else None
     if not inputs or not isinstance(b, Packed) or not b.layout.format.offset:
         return inputs
-    if not _rescaled_every(inputs) or not sm90_offsets.supports(b.layout.format, problem.k):
+    if not _rescaled_every(inputs) or b.layout.format.block_length % sm90_offsets.SUMMED:
         return None
     start = round_up(inputs.workspace, 256)
     sums, launch = sm90_offsets.prepass(backend, inputs.x, start)
@@ -344,6 +344,7 @@ def _cycles(inputs: Inputs, config: Config, slices: int) -> float:
     bits = problem.b.layout.format.element.bits if isinstance(problem.b, Packed) else 4
     area = config.block_m * config.block_n
     per_64_of_k = math.hypot(area / 32, config.block_n * (1 + bits / 4)) + 32  # MMA and dequant
+    per_64_of_k += 32 * (_rescaled_every(inputs) > 0)
     computing = rounds * ceil_div(problem.k, 64 * ways) * per_64_of_k
     streaming = problem.n * problem.k * bits / 8 / (16 * sm_count)  # An SM gets 16 bytes a cycle.
     return max(computing, streaming) + rounds * (area / 7 * (ways > 1)) + 8000 * (slices > 1)
