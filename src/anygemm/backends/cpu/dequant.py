@@ -116,8 +116,8 @@ class StoredTile:
         return self._block(slot).offsets().to(f64 if self._is_fallback else f32)
 
     def scaled_pairs(self, pair: int) -> list[Value]:
-        terms = zip(self.pairs(pair), self._paired(pair, self.scales), strict=True)
-        values = [x * scale for x, scale in terms]
+        scales = self._paired(pair, self.scales)
+        values = [x * scale for x, scale in zip(self.pairs(pair), scales, strict=True)]
         if self._matrix.format.offset:
             values = list(map(add, values, self._paired(pair, self.offsets)))
         return values

@@ -149,7 +149,8 @@ def _multiply(
     """Multiplies each of A's `rows` by the `lanes` rows of B at each of `ns`, over `kc` of K."""
     layout, type, blocks = b.matrix.layout, f32.x(lanes), b.matrix.layout.scale_groups
     promotes = _promotes(layout, len(rows))
-    pins = len(rows) > 2 or layout.format.is_integer
+    # Without pins, LLVM spills in these cases. In the others it orders the work better itself.
+    pins = len(rows) > 2 or (len(rows) == 1 and layout.format.is_integer)
     dequantize = StoredTile.pairs if promotes else StoredTile.scaled_pairs
     # FMAs add to two halves for each vector of B. Promotion adds those into one accumulator.
     acc = [[Accumulator(type) for _ in ns * (2 - promotes)] for _ in rows]
