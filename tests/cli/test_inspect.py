@@ -13,7 +13,7 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
 
-WORDS = np.random.default_rng(0).integers(1, 50, 103).tolist()
+WORDS = np.random.default_rng(0).integers(1, 48, 103).tolist()
 SIZES = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "vocab_size": 50}
 
 
@@ -44,12 +44,8 @@ def made(tmp_path_factory):
     return folder
 
 
-def expected_figures(made, windows):
-    """Runs transformers alone, on a dense copy of the quantized values."""
-    exact, kept = (transformers.LlamaForCausalLM.from_pretrained(made / "plain") for _ in range(2))
-    for name, tensor in ag.load(made / "small").items():
-        if isinstance(tensor, ag.QuantizedTensor):
-            kept.get_parameter(name).data = torch.from_numpy(tensor.dequantize())
+def assert_figures(report, kept, exact, windows):
+    """Checks a report against two dense models, which transformers runs alone."""
     losses, divergences, same = [], [], []
     with torch.no_grad():
         for tokens in (torch.tensor([window]) for window in windows):
@@ -58,7 +54,11 @@ def expected_figures(made, windows):
             q, p = (torch.distributions.Categorical(logits=x.logits[0, :-1]) for x in results)
             divergences += torch.distributions.kl_divergence(p, q).tolist()
             same += (p.mode == q.mode).tolist()
-    return len(same), *np.exp(np.mean(losses, 0)), np.mean(divergences), 100 * np.mean(same)
+    expected = len(same), *np.exp(np.mean(losses, 0)), np.mean(divergences), 100 * np.mean(same)
+    pattern = r"On (\d+) tokens.*Perplexity: (\S+), against (\S+).*: (\S+) nats.*: (\S+)%"
+    found = [float(figure) for figure in re.search(pattern, report, re.DOTALL).groups()]
+    np.testing.assert_allclose(found[:4], expected[:4], rtol=2e-4)
+    assert found[4] == round(expected[4], 2)
 
 
 @pytest.mark.parametrize(
@@ -72,10 +72,28 @@ def test_perplexity_and_kl_divergence(made, tmp_path, with_bos, options, windows
     save_tokenizer(original := shutil.copytree(made / "plain", tmp_path / "plain"), with_bos)
     options = "--original", original, "--text", made / "text", "--device", device, *options
     report = run("inspect", made / "small", *options)
-    pattern = r"On (\d+) tokens.*Perplexity: (\S+), against (\S+).*: (\S+) nats.*: (\S+)%"
-    found = [float(figure) for figure in re.search(pattern, report, re.DOTALL).groups()]
-    np.testing.assert_allclose(found, expected_figures(made, windows), rtol=2e-4)
+    exact, kept = (transformers.LlamaForCausalLM.from_pretrained(original) for _ in range(2))
+    for name, tensor in ag.load(made / "small").items():
+        if isinstance(tensor, ag.QuantizedTensor):
+            kept.get_parameter(name).data = torch.from_numpy(tensor.dequantize())
+    assert_figures(report, kept, exact, windows)
     assert "Pooled SQNR" in report
+
+
+@pytest.mark.filterwarnings("ignore:1 quantized tensors, such as token_embd")
+def test_a_gguf_file_beside_a_folder(made, integer_exports, tmp_path):
+    pytest.importorskip("gguf")
+    file, load = (
+        integer_exports / "llama-Q4_K_M.gguf",
+        transformers.LlamaForCausalLM.from_pretrained,
+    )
+    save_model(tmp_path, vocab_size=48)
+    save_tokenizer(tmp_path, with_bos=False)
+    report = run("inspect", file, "--original", tmp_path, "--text", made / "text", "--window", 40)
+    kept = load(file.parent, gguf_file=file.name, dtype=torch.float32)
+    assert_figures(report, kept, load(tmp_path), [WORDS[:40], WORDS[40:80], WORDS[80:]])
+    with pytest.raises(ValueError, match="no quantized layer that"):
+        run("inspect", file, "--original", tmp_path)
 
 
 def test_what_a_text_needs(made, tmp_path):
