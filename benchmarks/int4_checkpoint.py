@@ -1,4 +1,4 @@
-"""A workload's 4-bit integer weights as a checkpoint holds them, so that peers get the same ones."""
+"""A workload's int4 weights as a checkpoint holds them, so that peers get the same ones."""
 
 from typing import NamedTuple
 

@@ -57,7 +57,13 @@ def check_bucket(device, rows, a, b, n=72, k=272):
             assert f"M={m} " in str(plan)
 
 
-PAIRS = [("bfloat16", "mxfp4"), ("float32", "float32"), ("mxfp6", "mxfp4"), ("fp8_row", "nvfp4")]
+PAIRS = [
+    ("bfloat16", "mxfp4"),
+    ("float32", "float32"),
+    ("mxfp6", "mxfp4"),
+    ("fp8_row", "nvfp4"),
+    ("bfloat16", "int4_zp"),
+]
 
 
 @pytest.mark.parametrize(("a", "b"), PAIRS)

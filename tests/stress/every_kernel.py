@@ -10,9 +10,13 @@ import numpy as np
 
 import anygemm as ag
 from anygemm.conformance import Case, check
+from anygemm.conformance.cases import ACT_ORDER, Q4_K
 from anygemm.conformance.data import Guarded
 
 SIZE = ((72, 136, 1104),)
+FEW, WITHOUT_CLUSTERS = (5, 139, 1312), (200, 264, 416)
+Q5_1 = ag.Format("uint5", "float16", 32, offset=True)
+Q6_K = ag.Format("uint6", "float16", 16, zero_point=32, superblock=256)
 CASES = (
     Case("bfloat16", "mxfp4", ((5, 139, 1100), *SIZE), "bfloat16", "bfloat16", "rcbr"),
     Case("float16", "mxfp6", ((13, 72, 600), (200, 264, 400)), "float16", layouts="mcrc"),
@@ -26,6 +30,17 @@ CASES = (
     Case("int8", "int8", SIZE, "int32"),
     Case("float32", "float32", ((70, 139, 331),), c="float32", layouts="snmr"),
     Case("float64", "float64", ((70, 139, 131),), "float64"),
+    Case("bfloat16", "int4", (WITHOUT_CLUSTERS, *SIZE), "bfloat16", "bfloat16", "rcbr"),
+    Case("float16", "int4_zp", (FEW, WITHOUT_CLUSTERS), "float16"),
+    Case("bfloat16", "fp8_block", SIZE, "bfloat16"),
+    Case("bfloat16", "int8_row", ((13, 72, 600), *SIZE), "bfloat16"),
+    Case("bfloat16", Q4_K, (FEW, WITHOUT_CLUSTERS), "bfloat16"),
+    Case("bfloat16", Q4_K, ((50, 72, 288),), groups=(9, 0, 41)),
+    Case("float16", Q5_1, ((13, 72, 608), *SIZE), "float16"),
+    Case("bfloat16", Q6_K, (FEW,)),
+    Case("bfloat16", ag.Format("uint3", "float16", 64, zero_point="stored"), ((2, 72, 600),)),
+    Case("float16", ACT_ORDER, ((5, 139, 1100), *SIZE), "float16"),
+    Case("bfloat16", ACT_ORDER, ((3, 72, 331),), layouts="scrr"),
 )
 
 

@@ -26,7 +26,9 @@ from anygemm.formats import dtypes
 WIDE = ("float32", "float32", "bfloat16", "bfloat16", "float16", "float64")
 REAL = (*WIDE, *(dtype.name for dtype in dtypes.FP8))
 ELEMENTS = ("e2m1", "e2m3", "e3m2", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz", "int8")
-SCALES = ("e8m0", "ue4m3", "ue5m3", "float32")
+FLOAT_SCALES = ("float16", "bfloat16", "float32")
+SCALES = ("e8m0", "ue4m3", "ue5m3", *FLOAT_SCALES)
+GROUPS = (16, 32, 32, 64, 128, 128, 256)
 BLOCKS = (1, 5, 16, 24, 32, 64, 128, (1, None), (None, None), (None, 32), (3, 7), (32, 32))
 BATCHES = (((2,), (2,)), ((3,), ()), ((), (2,)), ((2, 1), (3,)), ((0,), ()))
 FAMILY = {"cpu": 100, "cuda": 100, "hip": 100, "sim": 4}
@@ -51,9 +53,26 @@ class Dice:
         return length * self.chance(0.98)
 
     def format(self):
+        if self.chance(0.35):
+            return self.integer_format()
         if self.chance(0.7):
             return self.pick(*ag.FORMATS.values())
         return ag.Format(*(self.pick(*x) for x in (ELEMENTS, SCALES, BLOCKS)), self.chance(0.3))
+
+    def integer_format(self):
+        """Most have blocks that a checkpoint might. `Trial` makes some scales zero or negative."""
+        bits, scale = self.pick(4, 4, 4, *range(2, 9)), self.pick(*FLOAT_SCALES)
+        block, superblock = self.pick(*(GROUPS if self.chance(0.75) else BLOCKS)), None
+        if isinstance(block, int) and self.chance(0.25):
+            scale, superblock = "float16", self.pick(math.lcm(256, block), block, 3 * block)
+        middle, anywhere = 1 << (bits - 1), int(self.random.integers(1 << bits))
+        return ag.Format(
+            *(f"uint{bits}", scale, block),
+            zero_point=self.pick("stored", "stored", middle, middle, 0, anywhere),
+            offset=self.chance(0.35),
+            superblock=superblock,
+            permuted=self.chance(0.25),
+        )
 
     def case(self):
         family = self.pick(*["weights"] * 8, *["narrow"] * 4, *["dense"] * 5, "complex", "int8")
@@ -100,7 +119,8 @@ def faults_of_family(seed, device, count=None):
             trial.a, trial.b, trial.c = (x if x is None else fenced(x, i % 4) for x in operands)
         if i % 4 == 2 and (out := over(getattr(trial, str(overlap), None), trial)) is not None:
             trial.multiply(out, None)
-            found = trial.judge(to_numpy(view(out, "out")), max(plans, key=lambda x: x.tolerance))
+            loosest = max(plans, key=lambda x: (x.tolerance, x.rescales))
+            found = trial.judge(to_numpy(view(out, "out")), loosest)
         elif device == "cpu" and i % 3 == 0:
             out = fenced(trial.new_d().array, i % 4)
             trial.multiply(out, plan)

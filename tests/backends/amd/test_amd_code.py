@@ -9,6 +9,9 @@ import pytest
 from anygemm import offline
 from anygemm.backends import amd
 from anygemm.backends.amd.code_object import code_object
+from anygemm.conformance import Case, check
+from anygemm.conformance.cases import ACT_ORDER, Q4_K
+from anygemm.formats import Format
 from anygemm.lang import llvm
 
 LARGE, FEW = (4096, 8192, 8192), (1, 8192, 8192)
@@ -141,6 +144,19 @@ def test_main_loop(a, b, size, target):
 def test_other_types(target, a, b, instructions):
     loop = main_loop(compiled(offline.plans(target, a, b, LARGE)[0]), instructions[0])
     assert all(count(loop, instruction) for instruction in instructions)
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx950"])
+@pytest.mark.parametrize(
+    "format",
+    ["int4", "int4_zp", Format("uint4", "float16", 32, zero_point=8), Q4_K, ACT_ORDER],
+    ids=str,
+)
+def test_integer_weights_run_on_mfma(format, target):
+    """The two targets share their schedules, so one takes few rows and the other many."""
+    size = (3, 40, 416) if target == "gfx942" else (70, 24, 288)
+    assert BF16[target] in compiled(offline.plans(target, "bfloat16", format, size)[0])
+    assert check(Case("bfloat16", format, (size,)), f"sim:{target}", 0, brief=True) == []
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "mxfp6", "mxfp8"])

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 
 from anygemm import offline
+from anygemm.conformance.cases import ACT_ORDER, Q4_K
+from anygemm.formats import Format
 from anygemm.lang import llvm
 
 FROM_WHEEL = os.pathsep.join(str(Path(folder, "nvidia/cu13/bin")) for folder in sys.path)
@@ -41,6 +43,25 @@ def test_narrow_weights_on_hopper(a, b, m):
     assert_assembles(plan, "sm_90")
 
 
+@pytest.mark.parametrize("m", [16, 4096])
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        ("bfloat16", "int4"),
+        ("float16", "int4_zp"),
+        ("bfloat16", Q4_K),
+        ("float16", ACT_ORDER),
+        ("bfloat16", Format("uint6", "float16", 16, zero_point=32, superblock=256)),
+    ],
+    ids=str,
+)
+def test_integer_weights_on_hopper(a, b, m):
+    plan = offline.plans("sm_90", a, b, (m, 8192, 8192))[0]
+    assert plan.name.startswith("many_rows" if m > 16 else "few_rows")
+    assert plan.rescales == (m > 16)
+    assert_assembles(plan, "sm_90")
+
+
 @pytest.mark.parametrize(
     ("a", "b", "layouts"),
     [
@@ -48,6 +69,7 @@ def test_narrow_weights_on_hopper(a, b, m):
         ("float16", "float16", "cr"),
         ("bfloat16", "mxfp4", "rr"),
         ("bfloat16", "fp8_block", "rc"),
+        ("bfloat16", "int8_row", "rc"),
         ("fp8_group", "fp8_block", "rc"),
         ("mxfp6", "mxfp6", "rc"),
         ("int8", "int8", "rc"),
@@ -76,6 +98,7 @@ def test_fp8_tensor_cores(a, b):
     ("a", "b", "m"),
     [
         ("bfloat16", "mxfp4", 16),
+        ("bfloat16", "int4", 16),
         ("float16", "mxfp6", 4096),
         ("float64", "float64", 4096),
         ("int8", "int8", 4096),
