@@ -20,8 +20,11 @@ X = np.array([[1, 2], [3, 4]], np.float32)
 def row(format, values, scales, tensor_scale=None):
     """A quantized [1, K], from its elements' values and raw scales."""
     format = ag.FORMATS.get(format, format)
-    codes, grid = ag.encode([values], format.element), np.array([scales], format.scale_dtype)
-    return ag.QuantizedTensor.from_codes(codes, grid, format, tensor_scale)
+    grid, zero, planes = np.array([scales], format.scale_dtype), format.zero_point, {}
+    if zero == "stored":
+        zero, planes = 5, {"zero_points": np.full(grid.shape, 5, np.uint8)}
+    codes = ag.encode([np.add(values, zero) if zero else values], format.element)
+    return ag.QuantizedTensor.from_codes(codes, grid, format, tensor_scale, **planes)
 
 
 def ones(k, dtype=np.float32, value=1):
