@@ -132,8 +132,9 @@ def test_llama_cpps_q4_k_m(integer_exports, tmp_path, device, monkeypatch):
 )
 def test_an_architecture(architecture, layers, unread, tmp_path):
     """`unread` is what transformers' own loader must be told, since it overlooks it in the file."""
-    # transformers' loader for Qwen3.5 lacks the five-bit types.
-    file = write(tmp_path / "model.gguf", architecture, types=[Type.Q4_0, Type.Q8_0, Type.Q4_1])
+    # transformers' loader for Qwen3.5 lacks the other types in some releases.
+    types = [Type.Q8_0] if architecture == "qwen35" else TYPES
+    file = write(tmp_path / "model.gguf", architecture, types=types)
     model = agt.from_pretrained(file, use_cache=False)
     close(logits(model), logits(theirs(file, use_cache=False, **unread)))
     assert len(packed(model)) == layers
