@@ -71,11 +71,15 @@ def outcomes(samples, count):
 
 
 def unpack_samples(folder):
-    with zipfile.ZipFile(Path(__file__).parents[1] / "data/checkpoints.zip") as archive:
-        archive.extractall(folder)
+    for name in ("checkpoints", "integer-checkpoints"):
+        with zipfile.ZipFile(Path(__file__).parents[1] / f"data/{name}.zip") as archive:
+            archive.extractall(folder)
     (folder / "anygemm").mkdir()
     weight = ag.quantize(np.arange(210.0).reshape(3, 70), "nvfp4")
-    ag.save(folder / "anygemm/model.safetensors", {"w": weight, "bias": np.ones(3)})
+    (shuffled,) = ag.load(folder / "gptq-v1-actorder").values()
+    (nested,) = ag.load(folder / "gguf-q4_k").values()
+    tensors = {"w": weight, "shuffled": shuffled, "nested": nested, "bias": np.ones(3)}
+    ag.save(folder / "anygemm/model.safetensors", tensors)
     return folder
 
 
