@@ -16,7 +16,8 @@ import anygemm as ag
 from anygemm import reference
 from anygemm.checkpoints import safetensors
 from anygemm.checkpoints.stored import File
-from anygemm.conformance.cases import CUSTOM_FORMATS
+from anygemm.conformance import data as conformance
+from anygemm.conformance.cases import CUSTOM_FORMATS, INTEGER_FORMATS
 
 SAMPLES = sorted(
     {
@@ -330,20 +331,27 @@ def test_limits(tmp_path, start):
         ag.load(path)
 
 
-@pytest.mark.parametrize("format", [*ag.FORMATS.values(), *CUSTOM_FORMATS], ids=str)
+@pytest.mark.parametrize(
+    "format", [*ag.FORMATS.values(), *CUSTOM_FORMATS, *INTEGER_FORMATS], ids=str
+)
 def test_round_trip(format, tmp_path, device):
     x = RANDOM.standard_normal((2, 37, 131), np.float32)
     x[0, 3, 5] = np.nan
-    whole = ag.quantize(x, format).to(device)
-    tensors = {"a": whole, "b": whole[1].T, "c": ag.quantize(x[1, 0], format), "d": whole[:0]}
+    if format in INTEGER_FORMATS:
+        held = conformance.block_values(x.shape, format, False, RANDOM)
+        whole = conformance.quantized(held, format, device)[0]
+        line = whole[1][0] if format.block_rows == 1 else whole[1]
+    else:
+        whole, line = ag.quantize(x, format).to(device), ag.quantize(x[1, 0], format)
+    tensors = {"a": whole, "b": whole[1].T, "c": line, "d": whole[:0]}
     ag.save(tmp_path / "w.safetensors", tensors)
     loaded = ag.load(tmp_path / "w.safetensors")
     assert list(loaded) == list(tensors)
     for saved, back in zip(tensors.values(), loaded.values(), strict=True):
         assert (back.format, back.shape, back.axis) == (format, saved.shape, saved.axis)
-        for part in (ag.QuantizedTensor.codes, ag.QuantizedTensor.scales):
-            assert part(back).tobytes() == part(saved).tobytes()
-        np.testing.assert_array_equal(back.tensor_scale, saved.tensor_scale)
+        assert back.codes().tobytes() == saved.codes().tobytes()
+        for name, plane in saved.planes().items():
+            assert back.planes()[name].tobytes() == plane.tobytes()
 
 
 def test_plain_arrays_and_other_readers(tmp_path):

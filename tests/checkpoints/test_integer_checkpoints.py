@@ -54,17 +54,12 @@ def write_gguf(path, kind, shape):
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_sample_loads_exactly(integers, name, tmp_path):
+def test_sample_loads_exactly(integers, name):
     checkpoint, expected = ag.load(integers / name), np.load(integers / name / "expected.npy")
     ((key, weights),) = checkpoint.items()
     assert key.endswith("down.weight" if "gguf" in name else f"{LAYER}.weight")
     assert checkpoint.entries[key].format == weights.format
     np.testing.assert_array_equal(weights.dequantize(), expected, strict=True)
-    ag.save(tmp_path / "saved", {"w": weights})
-    back = ag.load(tmp_path / "saved")["w"]
-    assert back.format == weights.format and np.array_equal(back.codes(), weights.codes())
-    for plane, array in weights.planes().items():
-        assert back.planes()[plane].tobytes() == array.tobytes()
 
 
 @pytest.mark.parametrize("name", ["awq", "gptq-v1-actorder", "gguf-q6_k"])
@@ -353,3 +348,21 @@ def test_a_nan_is_not_written(tmp_path):
     model.model.layers[0].mlp.up_proj.weight.data[3, 4] = np.nan
     with pytest.raises(ValueError, match=r"up_proj\.weight holds a NaN"):
         converted(model, "int4", tmp_path)
+
+
+@pytest.mark.parametrize("format", ["int4", "int4_zp", "int8_row"])
+def test_transformers_reads_our_experts_or_we_keep_our_layout(format, tmp_path):
+    pytest.importorskip("compressed_tensors", "0.21")
+    transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
+    from anygemm.cli.models import quantize
+
+    sizes = {"vocab_size": 16, "hidden_size": 128, "intermediate_size": 128, "num_local_experts": 2}
+    config = transformers.MixtralConfig(**sizes, num_hidden_layers=1)
+    transformers.MixtralForCausalLM(config).bfloat16().save_pretrained(tmp_path / "plain")
+    quantize(str(tmp_path / "plain"), out := tmp_path / "out", format)
+    ours = ag.load(out)
+    assert ("anygemm_format_version" in ours.metadata) == (format == "int4_zp")
+    if format != "int4_zp":
+        experts = transformers.MixtralForCausalLM.from_pretrained(out).model.layers[0].mlp.experts
+        values = ours["model.layers.0.block_sparse_moe.experts.1.w2.weight"].dequantize()
+        assert torch.equal(experts.down_proj[1], torch.from_numpy(values).bfloat16())

@@ -167,8 +167,8 @@ def _scheme(layout: str, weights: Any) -> _Scheme:
     block = blocks[check_among("strategy", weights["strategy"], blocks)]
     kind, bits, is_symmetric = weights["type"], weights["num_bits"], weights.get("symmetric", True)
     if kind == "int" and layout in _INTEGER_LAYOUTS:
-        middle = 1 << check_among("num_bits", bits, range(2, 9)) - 1
-        zero_point: Any = middle if is_symmetric else "stored"
+        bits = check_among("num_bits", bits, range(2, 9))
+        zero_point: Any = 1 << bits - 1 if is_symmetric else "stored"
         format = Format(f"uint{bits}", "float32", block, zero_point=zero_point)
         is_shuffled = weights.get("actorder") in ("group", "dynamic", True)
         return _Scheme(layout, format, is_shuffled and weights["strategy"] == "group")

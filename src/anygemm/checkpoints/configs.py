@@ -53,7 +53,7 @@ def quantization(file: Path) -> dict[str, Any]:
 def check_among(key: str, value: _Choice, choices: Collection[_Choice]) -> _Choice:
     if value not in choices:
         raise ValueError(f"{key} {value!r} is none of {', '.join(map(str, choices))}")
-    return value
+    return next(x for x in choices if x == value)  # An editor may have written 4 as 4.0.
 
 
 def refuse_any(config: Any, *keys: str) -> None:
