@@ -350,19 +350,24 @@ def test_a_nan_is_not_written(tmp_path):
         converted(model, "int4", tmp_path)
 
 
-@pytest.mark.parametrize("format", ["int4", "int4_zp", "int8_row"])
-def test_transformers_reads_our_experts_or_we_keep_our_layout(format, tmp_path):
+@pytest.mark.parametrize(
+    ("format", "dtype"),
+    [("int4", "float32"), ("int4", "float16"), ("int4_zp", "bfloat16"), ("int8_row", "bfloat16")],
+)
+def test_transformers_reads_our_experts_or_we_keep_our_layout(format, dtype, tmp_path):
     pytest.importorskip("compressed_tensors", "0.21")
     transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
     from anygemm.cli.models import quantize
 
     sizes = {"vocab_size": 16, "hidden_size": 128, "intermediate_size": 128, "num_local_experts": 2}
     config = transformers.MixtralConfig(**sizes, num_hidden_layers=1)
-    transformers.MixtralForCausalLM(config).bfloat16().save_pretrained(tmp_path / "plain")
+    dtype = getattr(torch, dtype)
+    transformers.MixtralForCausalLM(config).to(dtype).save_pretrained(tmp_path / "plain")
     quantize(str(tmp_path / "plain"), out := tmp_path / "out", format)
     ours = ag.load(out)
     assert ("anygemm_format_version" in ours.metadata) == (format == "int4_zp")
     if format != "int4_zp":
         experts = transformers.MixtralForCausalLM.from_pretrained(out).model.layers[0].mlp.experts
         values = ours["model.layers.0.block_sparse_moe.experts.1.w2.weight"].dequantize()
-        assert torch.equal(experts.down_proj[1], torch.from_numpy(values).bfloat16())
+        assert experts.down_proj.dtype == dtype
+        assert torch.equal(experts.down_proj[1], torch.from_numpy(values).to(dtype))

@@ -21,6 +21,7 @@ from anygemm.checkpoints.selection import Selection
 from anygemm.checkpoints.stored import Stored
 from anygemm.checkpoints.writing import plain_arrays
 from anygemm.formats import Format, blocks
+from anygemm.formats.types import FLOAT_SCALES
 from anygemm.tensor import QuantizedTensor, quantize
 
 SHARD_BYTES = 8 << 30
@@ -194,7 +195,7 @@ class Conversion:
         if names[0] in self._selection.transposed:
             values = values.mT
         if self.is_compressed_tensors and self.format.is_integer:
-            whole = _with_scales_exact_in(self._dtype(values), values, self.format, self._rule)
+            whole = self._integers(names[0], values)
         else:
             whole = quantize(values, self.format, rule=self._rule)
         scales, nan_code = whole.scales(), blocks.scale_code_limits(self.format.scale)[2]
@@ -207,23 +208,22 @@ class Conversion:
         ends = np.cumsum([len(part) for part in parts]).tolist()
         return {x: whole[end - len(p) : end] for x, p, end in zip(names, parts, ends, strict=True)}
 
-    def _dtype(self, values: Array) -> str:
-        """Gives the type in which transformers loads the model, unless it is told another."""
-        return str(self._config.get("dtype") or self._config.get("torch_dtype") or values.dtype)
+    def _integers(self, name: str, values: Array) -> QuantizedTensor:
+        """Quantizes with scales that lose nothing when transformers casts them to the model's type.
 
-
-def _with_scales_exact_in(
-    dtype: str, values: Array, format: Format, rule: str | None
-) -> QuantizedTensor:
-    """Quantizes with scales that lose nothing when transformers casts them to the model's type."""
-    if dtype not in ("float16", "bfloat16") or dtype == format.scale.name:
-        return quantize(values, format, rule=rule)
-    is_wider = format.scale_dtype == np.float32
-    narrow = Format(format.element, dtype, format.block, **format.options) if is_wider else format
-    found = quantize(values, narrow, rule=rule)
-    # A bfloat16 changes only if it is far below float16's least normal number.
-    planes = found.planes() | {"scales": found.scales().astype(dtype)}
-    return QuantizedTensor.from_codes(found.codes(), format=format, **planes)
+        It gives experts the type of their scales instead, so theirs are stored in the model's.
+        """
+        format = self.format
+        dtype = str(self._config.get("dtype") or self._config.get("torch_dtype") or values.dtype)
+        if dtype not in FLOAT_SCALES or dtype == format.scale.name:
+            return quantize(values, format, rule=self._rule)
+        models = Format(format.element, dtype, format.block, **format.options)
+        narrower = min(format, models, key=lambda x: x.scale_dtype.itemsize)
+        found = quantize(values, narrower, rule=self._rule)
+        # A bfloat16 changes only if it is far below float16's least normal number.
+        planes = found.planes() | {"scales": found.scales().astype(dtype)}
+        stored = models if name in self._selection.experts else format
+        return QuantizedTensor.from_codes(found.codes(), format=stored, **planes)
 
 
 def dense_entries(checkpoint: Checkpoint) -> list[Stored]:
