@@ -14,7 +14,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import product
-from operator import add
 
 from anygemm.backends.cpu.isa import look_up_bytes, look_up_floats
 from anygemm.common.blocks import BlockEntries
@@ -29,6 +28,7 @@ from anygemm.lang.values import (
     Value,
     as_value,
     constant,
+    fma,
     iota,
     minimum,
     pin,
@@ -117,10 +117,9 @@ class StoredTile:
 
     def scaled_pairs(self, pair: int) -> list[Value]:
         scales = self._paired(pair, self.scales)
-        values = [x * scale for x, scale in zip(self.pairs(pair), scales, strict=True)]
         if self._matrix.format.offset:
-            values = list(map(add, values, self._paired(pair, self.offsets)))
-        return values
+            return list(map(fma, self.pairs(pair), scales, self._paired(pair, self.offsets)))
+        return [x * scale for x, scale in zip(self.pairs(pair), scales, strict=True)]
 
     def integers(self, pair: int) -> list[Value]:
         """Gives two columns' elements in units of the least one, with a row in each lane."""
@@ -134,8 +133,10 @@ class StoredTile:
         elements = self.by_rows(*self.pairs(pair))
         rows, columns = self._row + iota(self._lanes), []
         for slot, x in enumerate(elements, 2 * pair):
-            values = x * self.scales(slot)
-            values = values + self.offsets(slot) if self._matrix.format.offset else values
+            scales = self.scales(slot)
+            values = (
+                fma(x, scales, self.offsets(slot)) if self._matrix.format.offset else x * scales
+            )
             k = self._loader.stored(rows, as_value(self._column + slot))[1]
             columns.append(self._loader.without_padding(values, k))
         return columns
