@@ -2,6 +2,7 @@
 
 from anygemm.api import explain, gemm, get_num_threads, grouped_gemm, set_num_threads, solutions
 from anygemm.checkpoints import load, save
+from anygemm.concatenation import concatenate
 from anygemm.formats import (
     FORMATS,
     Format,
@@ -21,6 +22,7 @@ from anygemm.formats import (
     ue5m3,
     unpack,
 )
+from anygemm.layers import moe
 from anygemm.runtime.plan import Plan
 from anygemm.tensor import QuantizedTensor, quantize
 
@@ -31,6 +33,7 @@ __all__ = [
     "Format",
     "Plan",
     "QuantizedTensor",
+    "concatenate",
     "decode",
     "e2m1",
     "e2m3",
@@ -47,6 +50,7 @@ __all__ = [
     "grouped_gemm",
     "int8",
     "load",
+    "moe",
     "pack",
     "quantize",
     "save",

@@ -24,7 +24,7 @@ from anygemm.runtime.compile import forget_plans
 from anygemm.runtime.plan import Plan
 from anygemm.tensor import QuantizedTensor
 
-EpilogueLike = str | Callable[[Any], Any] | None
+EpilogueLike = str | Callable[..., Any] | None
 Solution = Plan | str | None
 
 
@@ -70,6 +70,20 @@ def grouped_gemm(
     if group_sizes is None:
         raise TypeError("group_sizes is None; give the number of rows for each expert")
     return _multiply(a, b, c, out, group_sizes, alpha, beta, out_dtype, epilogue, device, solution)
+
+
+def gated_by_pair(a: Any, gate: Any, up: Any, c: Any, epilogue: EpilogueLike) -> Any:
+    """As a gated `gemm` whose B is two [K, N] arrays. All are on one device, without gradients."""
+    views = _views(a, gate, c, None, None, 1, 1)
+    second = up._view if isinstance(up, QuantizedTensor) else view(up, "up")
+    product, m, allocate = prepare(
+        _options(None, epilogue, None, None), *map(_spec, views), second.spec
+    )
+    result = allocate()
+    product.run(
+        _bindings(views, product.context.memory.pointer(result), m) | {"up": second.pointer}
+    )
+    return result
 
 
 def explain(a: Any, b: Any, c: Any = None, **options: Any) -> Plan:
@@ -206,7 +220,7 @@ def _options(out_dtype: Any, epilogue: EpilogueLike, device: Any, solution: Solu
 
 
 def _bindings(views: tuple[Any, ...], d: int, m: int) -> Bindings:
-    a, b, c, _, sizes, alpha, beta = views
+    a, b, c, _, sizes, alpha, beta = views[:7]
     return {
         "a": a.pointer,
         "b": b.pointer,
@@ -250,7 +264,7 @@ def _scalar(number: Any, name: str) -> _Held | View:
 
 def _run_into(product: Prepared, m: int, views: tuple[Any, ...], options: Options) -> None:
     """Goes through a spare array if `out` overlaps an input."""
-    a, b, c, out, sizes, alpha, beta = views
+    a, b, c, out, sizes, alpha, beta = views[:7]
     # C may be `out` itself, unless all rows of a group read the same row of it.
     overlaps = _overlaps(c, out, is_c=sizes is _ABSENT)
     if not overlaps and not any(_overlaps(x, out, False) for x in (a, b, sizes, alpha, beta)):
@@ -258,7 +272,7 @@ def _run_into(product: Prepared, m: int, views: tuple[Any, ...], options: Option
         return
     context = product.context
     spare = context.empty(out.spec.shape, out.spec.dtype)
-    product, m, _ = prepare(options, *map(_spec, Operands(*views)._replace(out=spare)))
+    product, m, _ = prepare(options, *map(_spec, (a, b, c, spare, sizes, alpha, beta)))
     product.run(_bindings(views, spare.pointer, m))
     source, target = (
         Dense.of(x.spec, base).broadcast((1, 1, *out.spec.shape))
@@ -297,7 +311,7 @@ def _multiply_moved(product: Prepared, views: Operands, given: Operands, options
     )
     if given.out is None:
         moved = moved._replace(out=context.empty(product.shape, product.dtype))
-    _run_into(*prepare(options, *map(_spec, moved))[:2], moved, options)
+    _run_into(*prepare(options, *map(_spec, moved[:7]))[:2], moved, options)
     if given.out is None:
         return context.deliver(moved.out, to_host=product.first.device == "cpu")
     if target.spec.device != context.device:

@@ -33,7 +33,7 @@ class Prepared:
         dense = [x for x in (specs.a, specs.b, specs.c, specs.out) if x and not x.packed]
         self.first: Spec = (*dense, specs.a)[0]
         """The operand whose library the result belongs to, and whose device it returns to."""
-        self.context = context_for(_device_of(arrays, options.device), self.first.library)
+        self.context = context_for(device_of(arrays, options.device), self.first.library)
         device = self.context.device
         self.moves = any(spec.device != device for spec in arrays.values())
         self.needs_gradient = any(spec.needs_gradient for spec in arrays.values())
@@ -69,7 +69,7 @@ def prepare(options: Options, *specs: Any) -> tuple[Prepared, int, Callable[[], 
     m, keys = math.prod(given.a.shape[:-1]), _without_rows(given)
     product = keys and _for_bucket(options, bucket_bound(m, given.a.device), *keys)
     if product:
-        shape = (*given.a.shape[:-1], given.b.shape[-1])
+        shape = (*given.a.shape[:-1], product.shape[-1])
     else:
         product = Prepared(given, options)
         m, shape = product.problem.m, product.shape
@@ -114,7 +114,7 @@ def _as_bias(c: Spec, ndim: int) -> Spec | None:
     )
 
 
-def _device_of(specs: dict[str, Spec], asked: str | None) -> str:
+def device_of(specs: dict[str, Spec], asked: str | None) -> str:
     away = {name: spec for name, spec in specs.items() if spec.device != "cpu"}
     device = next((spec.device for spec in away.values()), "cpu")
     if asked is not None and device.partition(":")[0] != asked:
@@ -122,7 +122,7 @@ def _device_of(specs: dict[str, Spec], asked: str | None) -> str:
         device = device if is_rocm_torch else device_name(asked)
     for name, spec in specs.items():
         # Nobody means weights to be copied at every call, nor a tensor that could be moved.
-        follows = asked is not None or name == "group_sizes"
+        follows = asked is not None or name in ("group_sizes", "experts")
         follows |= spec.library is NUMPY and not spec.packed
         if spec.device != device and not (spec.device == "cpu" and follows):
             raise ValueError(

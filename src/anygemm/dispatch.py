@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from anygemm.arrays import NUMPY, Library, Shape, Spec, View, as_numpy, packed_strides, spec_of
-from anygemm.backends import permuted
+from anygemm.backends import rewriting
 from anygemm.backends.base import Backend
 from anygemm.backends.cpu.backend import CpuBackend
 from anygemm.backends.cpu.chip import host
@@ -74,7 +74,7 @@ class DeviceContext:
 
     def plans(self, problem: Problem) -> Iterator[Plan]:
         found = [Plan("nothing", "the result is empty", ())] if problem.is_empty else None
-        for plan in found or permuted.solutions(self.backend, problem):
+        for plan in found or rewriting.solutions(self.backend, problem):
             yield replace(plan, problem=str(problem), device=self.device)
 
     def runner(self, plan: Plan, others: Sequence[Library] = ()) -> Callable[[Bindings], None]:

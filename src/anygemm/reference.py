@@ -24,6 +24,7 @@ EPILOGUES: dict[str, Callable[[Array], Array]] = {
     "silu": lambda x: x / (1 + np.exp(-x)),
 }
 STEEPEST_EPILOGUE = 1.13
+GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 
 UNDERFLOW = 2.0**-100
 """The error that one float32 term may have from underflow."""
@@ -80,10 +81,59 @@ def product(
     slack = (terms + 8) * float(np.finfo(sums).eps) * size
     if sums == dtypes.float32:
         slack += terms * abs(alpha) * UNDERFLOW
+    if epilogue is not None and epilogue in GATES:
+        return _gated(EPILOGUES[GATES[epilogue]], value, slack, size, sums)
     if epilogue is not None:
         value, slack = EPILOGUES[epilogue](value), slack * STEEPEST_EPILOGUE
     size = np.asarray(size) * (STEEPEST_EPILOGUE if epilogue else 1)
     return Expected(np.asarray(value), np.asarray(slack), size)
+
+
+def _gated(
+    activation: Callable[[Array], Array], value: Array, slack: Array, size: Array, sums: DType
+) -> Expected:
+    (gate, up), eps = np.split(value, 2, axis=-1), float(np.finfo(sums).eps)
+    activated = activation(gate)
+
+    def carried(error: Array) -> Array:
+        of_gate, of_up = np.split(error, 2, axis=-1)
+        return np.asarray(
+            STEEPEST_EPILOGUE * of_gate * np.abs(up)
+            + (np.abs(activated) + STEEPEST_EPILOGUE * of_gate) * of_up
+        )
+
+    return Expected(activated * up, carried(slack) + eps * np.abs(activated * up), carried(size))
+
+
+def layer(
+    x: Array,
+    up: tuple[Array, ...],
+    down: tuple[Array, ...],
+    experts: Array,
+    weights: Array,
+    up_bias: Array | None,
+    down_bias: Array | None,
+    epilogue: str | None,
+) -> Expected:
+    """Gives the result of `moe` and its bound. `up` and `down` are values, and then magnitudes."""
+    sums = dtypes.float64 if x.dtype == dtypes.float64 else dtypes.float32
+    value, slack, size = np.zeros((3, *x.shape))
+    for expert in range(len(up[0])):
+        tokens, slots = np.nonzero(experts == expert)
+        first, second = (None if c is None else c[expert] for c in (up_bias, down_bias))
+        rows, options = x[tokens], {"epilogue": epilogue, "sums": sums}
+        exact = product(rows, up[0][expert], first, magnitudes=(rows, up[1][expert]), **options)  # type: ignore[arg-type]
+        # The hidden rows are rounded, so each of their elements may be any number in a range.
+        low, high = (rounded(exact.value + s, x.dtype) for s in (-exact.slack, exact.slack))
+        largest, of_down = np.maximum(abs(low), abs(high)), np.abs(_wide(down[1][expert]))
+        result = product(
+            (low + high) / 2, down[0][expert], second, sums=sums, magnitudes=(largest, of_down)
+        )
+        factors = _wide(weights[tokens, slots, None])
+        np.add.at(value, tokens, factors * result.value)
+        np.add.at(slack, tokens, abs(factors) * (result.slack + (high - low) / 2 @ of_down))
+        np.add.at(size, tokens, abs(factors) * result.size)
+    return Expected(value, slack + experts.shape[1] * float(np.finfo(sums).eps) * size, size)
 
 
 @np.errstate(invalid="ignore", over="ignore")

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from anygemm.arrays import Shape, View
+from anygemm.arrays import Shape, View, as_numpy
+from anygemm.problem.describe import SIZE_TYPES, check_type
 
 
 def full_index(index: Any, shape: Shape, full_shape: Shape) -> list[int | slice]:
@@ -56,3 +57,13 @@ def sliced(whole: View, sides: list[range], dropped: list[int]) -> View:
         del shape[axis], strides[axis]
     cut = replace(spec, shape=tuple(shape), strides=tuple(strides), aligned=False)
     return View(cut, pointer, whole.owner)
+
+
+def check_rows(rows: View, extent: int) -> None:
+    """Checks the type of some row numbers, and their range if the host can read them."""
+    if 0 not in rows.spec.shape:
+        check_type(rows.spec.dtype, SIZE_TYPES, "rows")
+        if rows.spec.device == "cpu":
+            numbers = as_numpy(rows)
+            for pick in (numbers.min(), numbers.max()):
+                as_range(int(pick), extent)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import operator
 import sys
 from collections.abc import Callable
@@ -26,8 +27,8 @@ from anygemm.problem.layout import Exponents
 from anygemm.problem.operand import Dense, Packed, RowsKey, as_rows, packed_spec, with_rows
 from anygemm.runtime.arguments import Bindings, bind
 from anygemm.runtime.compile import plan_cache
-from anygemm.runtime.plan import Launch
-from anygemm.slicing import as_range, blocks_of, full_index, sliced
+from anygemm.runtime.plan import Launch, Plan
+from anygemm.slicing import as_range, blocks_of, check_rows, full_index, sliced
 
 _QUANTIZABLE = (*dtypes.FLOATS, dtypes.int8, dtypes.uint8, dtypes.int32, dtypes.int64)
 _Compiled = tuple[Callable[[Bindings], None], Callable[[Bindings], Shape]]
@@ -127,10 +128,26 @@ class QuantizedTensor:
 
     def dequantize(self, dtype: Any = np.float32) -> Any:
         """Gives each value, rounded once."""
-        dtype = as_dtype(dtype, "dtype")
-        if dtype not in dtypes.FLOATS:
-            raise TypeError(f"dtype is {dtype}; choose one of {listed(dtypes.FLOATS)}")
-        return self._context.deliver(self._read(conversions.dequantize, self.shape, dtype))
+        values = self._read(conversions.dequantize, self.shape, _float_type(dtype))
+        return self._context.deliver(values)
+
+    def take(self, rows: Any, dtype: Any = np.float32) -> Any:
+        """Gives `dequantize(dtype)[rows]` for a matrix, and decodes only those rows.
+
+        A row that is not there is an error, or gives NaN if only a GPU can see its number.
+        """
+        if self.ndim != 2 or self.axis != -1:
+            raise ValueError(
+                f"take needs a matrix with blocks along its rows, but this is {self.shape} with "
+                f"axis {self.axis}; index it, or dequantize() it"
+            )
+        context, taken = self._context, view(rows, "rows")
+        check_rows(taken, len(self))
+        taken = context.bring(taken)
+        allocate, run = _taker(self._view.spec, taken.spec, _float_type(dtype))
+        result = context.memory.view(allocate())
+        run({"packed": self._view.pointer, "taken": taken.pointer, "y": result.pointer})
+        return context.deliver(result)
 
     def codes(self) -> Any:
         """Gives a byte for each element."""
@@ -150,7 +167,7 @@ class QuantizedTensor:
 
     @property
     def tensor_scale(self) -> Any:
-        """A float32 for each matrix; None if the format has none."""
+        """A float32 for each matrix, or for each row; None if the format has none."""
         return self._delivered(self.format.planes[-1]) if self.format.tensor_scale else None
 
     def to(self, device: Any) -> QuantizedTensor:
@@ -159,7 +176,7 @@ class QuantizedTensor:
         if context.device == self.device:
             return self
         planes = [context.bring(self._plane(plane)) for plane in self.format.planes]
-        return _assemble(context, planes, self.format, self.axis)
+        return assemble(context, planes, self.format, self.axis)
 
     def __getitem__(self, index: Any) -> QuantizedTensor:
         """Takes integers and slices. Whole matrices are shared; parts of them are copied."""
@@ -278,7 +295,7 @@ class QuantizedTensor:
             planes.append(
                 sliced(self._plane(plane), picks, dropped) if picks else self._plane(plane)
             )
-        return _assemble(self._context, planes, format, -1 if dropped else self.axis)
+        return assemble(self._context, planes, format, -1 if dropped else self.axis)
 
 
 def quantize(
@@ -321,6 +338,32 @@ def _compiled(spec: Spec, matrices: Packed, rule: str | None) -> _Compiled:
     context = context_for(spec.device, spec.library)
     plan = conversions.quantize(context.backend, _as_matrices(spec, "x"), matrices, rule)
     return context.runner(plan), bind([matrices.nbytes])
+
+
+@plan_cache
+def _taker(
+    tensor: Spec, rows: Spec, dtype: DType
+) -> tuple[Callable[[], Any], Callable[[Bindings], None]]:
+    context, count, columns = (
+        context_for(tensor.device, tensor.library),
+        math.prod(rows.shape),
+        tensor.shape[1],
+    )
+    check_extents((count,), "rows")
+    numbers = Dense.of(rows, "taken").with_axis(-1).with_axis(-1)
+    target = replace(
+        Dense.in_workspace((count, columns), dtype), base="y", aligned=tensor.device != "cpu"
+    )
+    plan = Plan("take", "", (conversions.take(context.backend, tensor.packed, numbers, target),))
+    allocate = context.memory.allocator((*rows.shape, columns), dtype, tensor.device)
+    return allocate, context.runner(plan, [rows.library] * rows.library.reaches(tensor.device))
+
+
+def _float_type(dtype: Any) -> DType:
+    found = as_dtype(dtype, "dtype")
+    if found not in dtypes.FLOATS:
+        raise TypeError(f"dtype is {found}; choose one of {listed(dtypes.FLOATS)}")
+    return found
 
 
 def in_library(tensor: QuantizedTensor, library: Library, device: str) -> QuantizedTensor:
@@ -367,10 +410,10 @@ def _assemble_checked(
     context, shape = context_for(codes.spec.device, library), codes.spec.shape
     transposed = _new_matrices(context, format, shape, axis, "codes").transposed
     others = checked_planes(context, given, format, shape, transposed)
-    return _assemble(context, [codes, *others], format, axis)
+    return assemble(context, [codes, *others], format, axis)
 
 
-def _assemble(
+def assemble(
     context: DeviceContext, planes: list[View], format: Format, axis: int
 ) -> QuantizedTensor:
     shape, named = planes[0].spec.shape, dict(zip(format.planes, planes, strict=True))

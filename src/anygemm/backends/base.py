@@ -29,6 +29,16 @@ class Backend(ABC):
     ) -> Launch:
         """Makes a launch that runs `work(index, *settings)` for every index below `count`."""
 
+    @abstractmethod
+    def once(
+        self,
+        work: Callable[..., None],
+        settings: tuple[Any, ...],
+        arguments: Arguments,
+        threads: int,
+    ) -> Launch:
+        """Makes a launch in which one block runs `work(*settings)`. On a CPU it has one thread."""
+
     def quantizer(
         self, conversion: ConversionKind, rule: str | None, matrices: int, arguments: Arguments
     ) -> list[Launch]:

@@ -73,7 +73,7 @@ def quantize(backend: Backend, x: Dense, y: Packed, rule: str | None) -> Plan:
     if 0 in y.shape:
         return Plan("quantize", "", (clear(backend, y.base, y.nbytes // 4),))
     conversion, format = Converter(backend, x, y), y.layout.format
-    words = int(format.tensor_scale)
+    words = int(bool(format.tensor_scale))
     conversion.arguments |= {"workspace": Given("workspace"), "workspace_words": words}
     if faster := backend.quantizer(
         conversion.kind, rule, conversion.matrices, conversion.arguments
@@ -140,6 +140,16 @@ def dequantize(
     backend: Backend, x: Packed, y: Dense, block_scales: bool = True, tensor_scale: bool = True
 ) -> Launch:
     return Converter(backend, x, y).each_frag(convert.dequantize, block_scales, tensor_scale)
+
+
+def take(backend: Backend, x: Packed, rows: Dense, y: Dense) -> Launch:
+    """Dequantizes the stored rows that a batch of single integers names."""
+    (rows,), layout, count = merged_batches([rows]), x.layout, y.shape[0]
+    arguments = arguments_of(x, y, (x.shape[0], x.shape[1])) | batch_arguments(rows.batch)
+    arguments |= rows.arguments("taken") | {"taken_count": count}
+    settings = ConversionKind(y.kind, layout, 0), rows.dtype, len(rows.batch)
+    frags = count * ceil_div(x.shape[1], layout.tile_k) * layout.frags
+    return backend.each(frags, convert.take, settings, arguments)
 
 
 def _untiled(x: Packed, plane: Plane) -> Dense:

@@ -27,7 +27,7 @@ def can_split(problem: Problem, splits: int, taken: int = 0) -> bool:
     """`taken` bytes of the workspace have another use."""
     size = splits * math.prod(problem.batch) * (problem.m + _VECTOR) * (problem.n + _VECTOR)
     fits = taken + size * problem.acc_dtype.itemsize <= MAX_WORKSPACE
-    return fits and problem.k > SLICE_MULTIPLE and not problem.sizes
+    return fits and problem.k > SLICE_MULTIPLE and not (problem.sizes or problem.up)
 
 
 def slices_of(problem: Problem, splits: int, offset: int = 0) -> Problem:
@@ -38,7 +38,11 @@ def slices_of(problem: Problem, splits: int, offset: int = 0) -> Problem:
     acc = Dense.in_workspace((*batch, problem.m, problem.n), problem.acc_dtype, offset, by_rows)
     a, b = (x.broadcast((*batch, *x.shape[-2:])) for x in (problem.a, problem.b))
     return replace(
-        problem, a=a, b=b, output=Output(acc, alpha=problem.output.alpha), split_length=length
+        problem,
+        a=a,
+        b=b,
+        output=Output(acc, alpha=problem.output.alpha, is_scaled=problem.output.is_scaled),
+        split_length=length,
     )
 
 
@@ -79,7 +83,7 @@ def add_slices(work: Value, kind: ProblemKind, partials_kind: DenseKind) -> None
     with loop(0, argument("slices", i32)) as index:
         acc = DenseMatrix.declare("partials", partials_kind, epilogue.shape, [*tile.batch, index])
         total.value += acc.load(tile.row, tile.column, _VECTOR, epilogue.axis).view(total.type)
-    epilogue.store(tile.row, tile.column, total.value.view(type), epilogue.axis)
+    epilogue.store(tile.row, tile.column, [total.value.view(type)], epilogue.axis)
 
 
 def _vector_shape(kind: ProblemKind) -> tuple[int, int]:

@@ -47,7 +47,7 @@ def check(
     raise Exit(1 if failures else 0)
 
 
-def _faults(case: conformance.Case, device: str, full: bool) -> list[str]:
+def _faults(case: conformance.AnyCase, device: str, full: bool) -> list[str]:
     try:
         return conformance.check(case, device, None if full else 1, brief=not full)
     except RuntimeError as error:

@@ -15,13 +15,17 @@ from anygemm.problem.epilogue import COMPARISONS, Expression
 _MAX_MULTIPLIED_POWER = 64
 
 
-def evaluate(expression: Expression, x: Value) -> Value:
+def evaluate(expression: Expression, x: Value, up: Value | None = None) -> Value:
     """Applies the expression to x. Truth is 1 or 0 in x's type, as in NumPy's arithmetic."""
 
     @cache
     def value(node: Expression) -> Value:
         if node.name == "input":
             return x
+        if node.name == "up" and up is not None:
+            return up
+        if node.is_gated:
+            return value(node.operands[0])
         if node.name == "constant":
             return constant(float.fromhex(node.operands[0]), x.type)
         if node.name == "power" and node.operands[1].name == "constant":

@@ -5,24 +5,29 @@ They read "x" and write "y"; one of the two may be quantized.
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from anygemm.common.bits import move_bits
-from anygemm.common.dense import DenseMatrix, Extents, batch_digits
+from anygemm.common.dense import DenseMatrix, Extents, batch_digits, matrix_start
 from anygemm.common.header import note_frags, note_not_finite
-from anygemm.common.numbers import narrow, widen
+from anygemm.common.numbers import PART_TYPES, narrow, widen
 from anygemm.common.packed import PackedMatrix
 from anygemm.formats import NumberType
+from anygemm.formats.dtypes import DType
 from anygemm.formats.format import Plane
 from anygemm.lang.layouts import COLUMNS
 from anygemm.lang.memory import argument, pointer_argument
 from anygemm.lang.types import f32, f64, i32, u8, u32
-from anygemm.lang.values import Value, ceil_div
+from anygemm.lang.values import Value, ceil_div, where
 from anygemm.problem.layout import PANEL, Layout
 from anygemm.problem.operand import DenseKind
 
 COPY_BYTES = 16
 REPACK_CODES = 32
+
+Fragment = tuple[Value, Value, Value]
+"""A stored row, its tile's first column, and the fragment's number."""
 
 
 class ConversionKind(NamedTuple):
@@ -152,21 +157,46 @@ def dequantize(
     """Decodes one fragment. A product that applies either kind of scale itself leaves it out."""
     matrix, row, column, frag = _find_frag(index, conversion.layout)
     source = conversion.packed_matrix("x", matrix)
-    format, words = source.format, source.load_words(row, column, frag)
-    tensor_scale &= format.tensor_scale
-    scales = source.load_scales(row, column, frag)
+    values = _values(source, (row, column, frag), conversion.dense, block_scales, tensor_scale)
+    _scatter_values(source, conversion.dense_matrix("y", matrix), (row, column, frag), values)
+
+
+def take(index: Value, conversion: ConversionKind, dtype: DType, rank: int) -> None:
+    """Decodes one fragment of a chosen row. A row that is not there gives NaN."""
+    (rows, columns), layout, count = shape(), conversion.layout, argument("taken_count", i32)
+    frag, tile, place = (
+        x.to(i32) for x in digits(index, layout.frags, ceil_div(columns, layout.tile_k))
+    )
+    number = matrix_start("taken", batch_digits(place, rank)).cast(PART_TYPES[dtype]).load()
+    number = where(number < 0, number + rows, number)
+    exists, column = (number >= 0) & (number < rows), tile * layout.tile_k
+    source = conversion.packed_matrix("x", index)
+    values = _values(source, (where(exists, number, 0).to(i32), column, frag), conversion.dense)
+    target = conversion.dense_matrix("y", index, (count, columns))
+    _scatter_values(source, target, (place, column, frag), where(exists, values, math.nan))
+
+
+def _values(
+    source: PackedMatrix,
+    at: Fragment,
+    dense: DenseKind,
+    block_scales: bool = True,
+    tensor_scale: bool = True,
+) -> Value:
+    format, words, scales = source.format, source.load_words(*at), source.load_scales(*at)
+    tensor_scale &= bool(format.tensor_scale)
     if block_scales:
-        short = isinstance(format.scale, NumberType) and conversion.dense.dtype.itemsize <= 4
-        type = f32 if short and not tensor_scale else f64
-        values = source.exact_values(words, scales, type)
+        short = isinstance(format.scale, NumberType) and dense.dtype.itemsize <= 4
+        values = source.exact_values(words, scales, f32 if short and not tensor_scale else f64)
     else:
         values = source.slot_entries(scales, in_range=False).elements(source.codes(words))
-    if tensor_scale:
-        values *= source.tensor_scale().load().to(f64)
-    target = conversion.dense_matrix("y", matrix)
-    if format.permuted:
+    return values * source.tensor_scales(at[0]) if tensor_scale else values
+
+
+def _scatter_values(source: PackedMatrix, target: DenseMatrix, at: Fragment, values: Value) -> None:
+    if source.format.permuted:
         target = target.permuted(COLUMNS, source.permutation())
-    _scatter(source, target, row, column, frag, narrow(values, conversion.dense.dtype))
+    _scatter(source, target, *at, narrow(values, target.kind.dtype))
 
 
 def _scatter(

@@ -72,7 +72,11 @@ class DenseMatrix:
 
     def permuted(self, axis: int, permutation: Pointer) -> DenseMatrix:
         """Gives a matrix that gathers what it loads and scatters what it stores."""
-        kind = self.kind._replace(contiguous=False, aligned=False)
+        kind = (
+            self.kind._replace(contiguous=False, aligned=False)
+            if axis == self.kind.axis
+            else self.kind
+        )
         return replace(self, kind=kind, permutations=self.permutations | {axis: permutation})
 
     def rebased(

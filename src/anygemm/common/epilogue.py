@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from anygemm.common.activations import evaluate
 from anygemm.common.dense import DenseMatrix, Extents
 from anygemm.common.numbers import PART_TYPES, convert, narrow, widen
+from anygemm.common.packed import PackedMatrix
 from anygemm.formats import dtypes
 from anygemm.formats.dtypes import DType
 from anygemm.lang.control import when
@@ -51,47 +53,67 @@ class GroupRows:
     are_spare: Value
 
 
+class Terms(NamedTuple):
+    """What finishes a vector of one accumulator: `accumulator * factor + beta * addend`."""
+
+    factor: Value
+    """It is a float64."""
+    parts: list[Value]
+    """The same factor, as a product of numbers of the finishing type."""
+    addend: Value | None
+
+
 class Epilogue:
-    """Turns accumulators into D. It applies `shift` and the tensor scales along with alpha."""
+    """Turns accumulators into D. It applies `shift` and the tensor scales along with alpha.
+
+    Methods take a list of accumulators: one, or for a gated product the gate's and then up's.
+    """
 
     def __init__(
         self,
         kind: ProblemKind,
         shape: Extents,
         batch: Sequence[Value],
-        tensor_scales: Sequence[Value] = (),
+        tensor_scales: Sequence[Sequence[tuple[int, PackedMatrix]]],
         shift: Any = 0,
         group: GroupRows | None = None,
     ) -> None:
-        self.kind, self.shape, self.group = kind, shape, group
+        """`tensor_scales` has each accumulator's operands that have them, with their axes of D."""
+        self.kind, self.shape, self.group, self.halves = kind, shape, group, len(tensor_scales)
         self.type = finishing_type(kind)
-        held = (shape[0], shape[1] >> (kind.is_complex and not kind.split))
+        held, c = (shape[0], shape[1] >> (kind.is_complex and not kind.split)), kind.output.c
         self.d = DenseMatrix.declare("d", kind.output.d, held, batch)
-        self.c = kind.output.c and DenseMatrix.declare("c", kind.output.c, held, batch)
+        self.c = [DenseMatrix.declare(x, c, held, batch) for x in ("c", "up_c")[: self.halves] if c]
         is_plain = kind.split and not kind.output.is_atomic
         self.alpha = (constant(1, f64),) * 2 if is_plain else scalar("alpha", kind.output.alpha)
         factor = self.alpha[0] * power_of_two(as_value(shift), f64)
-        for tensor_scale in () if is_plain else tensor_scales:
-            factor *= tensor_scale.to(f64)
-        self.factors = self._as_factors(where(self.alpha[0] == 0, 0.0, factor))
+        self._by_line, self._terms = [], []
+        for scaled in [()] * self.halves if is_plain else tensor_scales:
+            self._by_line.append([(axis, x) for axis, x in scaled if x.format.scales_rows])
+            whole = (x.tensor_scales(0) for _, x in scaled if not x.format.scales_rows)
+            self._terms.append(self._with_factor(math.prod(whole, start=factor)))
         self.beta = scalar("beta", kind.output.beta) if kind.output.c else None
 
     @property
     def axis(self) -> int:
         """The best axis for `store`. Any product may be stored along its columns."""
-        return COLUMNS if self.kind.is_complex or self.group else self.kind.output.d.axis
+        by_rows = self.kind.is_complex or self.group or self.halves > 1
+        return COLUMNS if by_rows else self.kind.output.d.axis
 
     def permute(self, axis: int, permutation: Pointer) -> None:
         """Says that the accumulators' rows or columns are in a permuted operand's stored order."""
         self.d = self.d.permuted(axis, permutation)
-        self.c = self.c and self.c.permuted(axis, permutation)
+        self.c = [c.permuted(axis, permutation) for c in self.c]
 
-    def store(self, row: Index, column: Index, acc: Value, axis: int) -> None:
+    def store(self, row: Index, column: Index, acc: Sequence[Value], axis: int) -> None:
         if self.kind.is_complex and not self.kind.split:
             column, axis = column >> 1, COLUMNS
-            bits = self._complex(row, column, acc)
+            bits = self._complex(row, column, acc[0])
         else:
-            bits = self.finished(acc, self.addend(row, column, len(acc), axis))
+            bits = self.finished(acc, self.terms(row, column, len(acc[0]), axis))
+        self.store_finished(row, column, bits, axis)
+
+    def store_finished(self, row: Index, column: Index, bits: Value, axis: int) -> None:
         if self.kind.output.is_atomic:
             self.d.add(row, column, bits.view(self.type), axis)
         elif self.group is None:
@@ -100,36 +122,53 @@ class Epilogue:
             with when(row >= self.group.first):
                 self.d.store(row, column, where(self.group.are_spare, 0, bits), axis)
 
-    def addend(self, row: Index, column: Index, count: int, axis: int) -> Value | None:
-        if self.c is None:
-            return None
-        return widen(self.c.load(row, column, count, axis), self.c.kind.dtype, self.type)
+    def terms(self, row: Index, column: Index, count: int, axis: int) -> list[Terms]:
+        """Loads each accumulator's elements of C, and any tensor scales that its lines have."""
+        found = []
+        for half, (terms, by_line) in enumerate(zip(self._terms, self._by_line, strict=True)):
+            if by_line:
+                scales = (
+                    x.tensor_scales((row, column)[of], count if of == axis else 1)
+                    for of, x in by_line
+                )
+                terms = self._with_factor(math.prod(scales, start=terms.factor))
+            if self.c:
+                c = self.c[half]
+                terms = terms._replace(
+                    addend=widen(c.load(row, column, count, axis), c.kind.dtype, self.type)
+                )
+            found.append(terms)
+        return found
 
-    def finished(self, acc: Value, addend: Value | None) -> Value:
-        """Gives the bits of D, from an accumulator and the same elements of C."""
+    def finished(self, acc: Sequence[Value], terms: Sequence[Terms]) -> Value:
+        """Gives the bits of D."""
+        halves = [self._scaled(*pair) for pair in zip(acc, terms, strict=True)]
+        if self.kind.output.epilogue is None:
+            return narrow(halves[0], self.kind.output.d.dtype)
+        halves = [x.to(f32) if self.type == f32 else x for x in halves]
+        return narrow(evaluate(self.kind.output.epilogue, *halves), self.kind.output.d.dtype)
+
+    def _scaled(self, acc: Value, terms: Terms) -> Value:
         # A float64 accumulator may be outside float32's range until it is scaled.
         type = f64 if acc.type.element == f64 else self.type
-        *first, last = self.factors if type == self.type else [self._whole_factor]
-        x = acc.to(type)
-        for factor in first:
-            x *= factor
-        if addend is None or self.beta is None:
+        *first, last = terms.parts if type == self.type else [terms.factor]
+        x = math.prod(first, start=acc.to(type))
+        if terms.addend is None or self.beta is None:
             x *= last
         else:
-            term = self._as_type(self.beta[0], type) * addend.to(type)
+            term = self._as_type(self.beta[0], type) * terms.addend.to(type)
             x = fma(
                 x,
                 last,
                 term if self.kind.output.beta is None else where(self.beta[0] == 0, 0, term),
             )
-        if type == u32:
-            x = x.view(i32)
-        if self.kind.output.epilogue is not None:
-            x = evaluate(self.kind.output.epilogue, x.to(f32) if self.type == f32 else x)
-        return narrow(x, self.kind.output.d.dtype)
+        return x.view(i32) if type == u32 else x
+
+    def _with_factor(self, factor: Value) -> Terms:
+        factor = where(self.alpha[0] == 0, 0.0, factor)
+        return Terms(factor, self._as_factors(factor), None)
 
     def _as_factors(self, factor: Value) -> list[Value]:
-        self._whole_factor = factor
         if self.type != f32:
             return [self._as_type(factor, self.type)]
         # Two float32s, since tensor scales that each fit one may not fit it together.
@@ -142,8 +181,8 @@ class Epilogue:
 
     def _complex(self, row: Index, column: Index, acc: Value) -> Value:
         x = _times(self.alpha, convert(acc, self.type))
-        c = self.addend(row, column, len(acc) // 2, COLUMNS)
-        if c is not None and self.beta is not None:
+        c = self.terms(row, column, len(acc) // 2, COLUMNS)[0].addend
+        if self.beta is not None and c is not None:
             if len(c) < len(x):
                 c = shuffle(
                     c, constant(0, c.type), [i // 2 + i % 2 * len(c) for i in range(len(x))]

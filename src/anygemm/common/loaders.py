@@ -110,6 +110,11 @@ class PackedLoader:
             )
         return convert_exact(values, self.dequant.type)
 
+    def with_scales_along_k(self, values: Value, row: Index, rows: int = 1) -> Value:
+        """Applies the stored rows' own tensor scales if no epilogue can. Only the fallback does."""
+        applies = self.transposed and self.matrix.format.scales_rows
+        return values * self.matrix.tensor_scales(row, rows) if applies else values
+
     def without_padding(self, values: Value, k: Value) -> Value:
         """Gives zeros for the values whose k lies past the end, if this loader has to."""
         return where(k < self.shape[1], values, 0) if self.clears_padding else values

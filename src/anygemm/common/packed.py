@@ -31,6 +31,7 @@ class PackedMatrix:
     name: str
     start: Pointer
     shape: Extents
+    _instead: tuple[Value, PackedMatrix] | None = None
 
     @classmethod
     def declare(
@@ -41,6 +42,11 @@ class PackedMatrix:
     @property
     def format(self) -> Format:
         return self.layout.format
+
+    def unless(self, condition: Value, other: PackedMatrix) -> PackedMatrix:
+        """Gives this matrix, or where the condition holds, another of its layout and shape."""
+        start = Pointer(where(condition, other.start.address, self.start.address), self.start.type)
+        return replace(self, start=start, _instead=(condition, other))
 
     # Codes
 
@@ -157,6 +163,13 @@ class PackedMatrix:
     def tensor_scale(self) -> Pointer:
         return self.start.advance(self._size("tensor_scale_start")).cast(f32)
 
+    def tensor_scales(self, row: Index, count: int = 1) -> Value:
+        """Loads the tensor scale of each of these rows, or the one that they all have."""
+        if not self.format.scales_rows:
+            return self.tensor_scale().load().to(f64)
+        plane = self.format.plane("tensor_scale")
+        return vector([self.entry_of(plane, row + i, 0) for i in range(count)]).view(f32).to(f64)
+
     def permutation(self) -> Pointer:
         return self.start.advance(self._size("permutation_start")).cast(i32)
 
@@ -184,4 +197,7 @@ class PackedMatrix:
         return row // PANEL * self._size("codes_panel") + tiles * self.layout.tile_bytes
 
     def _size(self, field: str) -> Value:
-        return argument(f"{self.name}_{field}", i64)
+        mine = argument(f"{self.name}_{field}", i64)
+        return (
+            where(self._instead[0], self._instead[1]._size(field), mine) if self._instead else mine
+        )

@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from operator import add
-from typing import Any
+from functools import reduce
+from typing import Any, TypeGuard
 
-from anygemm.common.dense import batch_digits, matrix_start
+from anygemm.common import groups
+from anygemm.common.dense import DenseMatrix, batch_digits, matrix_start
 from anygemm.common.epilogue import Epilogue, GroupRows, is_zero, scalar
+from anygemm.common.groups import Groups, GroupTile, row_alignment
 from anygemm.common.loaders import DenseLoader, Loader, PackedLoader, declare_loader
-from anygemm.common.numbers import PART_TYPES
 from anygemm.common.packed import exponents
 from anygemm.common.scaling import Dequant, scales_in_range
-from anygemm.lang.control import Variable, loop, when
-from anygemm.lang.layouts import COLUMNS
+from anygemm.lang.layouts import COLUMNS, ROWS
 from anygemm.lang.memory import argument
-from anygemm.lang.threads import from_lane, lane, running_totals, uniform
-from anygemm.lang.trace import current
-from anygemm.lang.types import i32, i64
-from anygemm.lang.values import Index, Value, ceil_div, clamp, constant, maximum, minimum, where
+from anygemm.lang.types import i32
+from anygemm.lang.values import Index, Value, constant, maximum, minimum, where
 from anygemm.problem.dynamic import tiles_along
 from anygemm.problem.gemm import Problem, ProblemKind
-from anygemm.problem.layout import PANEL, Exponents
-from anygemm.problem.operand import Arguments, DenseKind, Kind
+from anygemm.problem.layout import Exponents
+from anygemm.problem.operand import Arguments
 
 Dequants = tuple[Dequant | None, Dequant | None]
 FALLBACK: Dequants = (None, None)
@@ -43,7 +42,7 @@ def tile_arguments(problem: Problem, rows: int, columns: int, name: str = "tiles
     if count >= 1 << 31:
         raise ValueError(f"the result has too many tiles ({count}); split the batch")
     down, across = _tiles_down(problem, rows), tiles_along(problem.n, columns)
-    return {name: count, f"{name}_down": down, f"{name}_across": across}
+    return {name: count, f"{name}_down": down, f"{name}_across": across, f"{name}_rows": rows}
 
 
 def _matrices(problem: Problem) -> int:
@@ -55,15 +54,8 @@ def _tiles_down(problem: Problem, rows: int) -> int:
         return tiles_along(problem.m, rows)
     # Each group that has rows, and the spare rows, may end in a tile of their own.
     groups = min(problem.batch[0] + 1, problem.m)
-    padded = problem.m + groups * (_row_alignment(problem.a.kind) - 1)
+    padded = problem.m + groups * (row_alignment(problem.a.kind) - 1)
     return tiles_along(padded + (groups - 1) * (rows - 1), rows)
-
-
-def _row_alignment(a: Kind) -> int:
-    """A tile's first row is a multiple of this, even where a group's is not."""
-    if isinstance(a, DenseKind):
-        return 16 // a.dtype.itemsize if a.aligned and a.axis == 0 else 1
-    return a.layout.tile_k if a.transposed else PANEL
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +69,9 @@ class Tile:
     batch: list[Value]
     a: Loader
     b: Loader
+    """The weights in hand: see `halves`."""
+    weights: list[Loader]
+    """B alone, or the gate's weights and up's. A tile has the same rows of each."""
     _gemm: Gemm
     _group: GroupRows | None
 
@@ -84,10 +79,24 @@ class Tile:
     def is_grouped(self) -> bool:
         return self._group is not None
 
+    @property
+    def halves(self) -> list[Tile]:
+        """This tile with each of its weights as `b`."""
+        return [replace(self, b=b) for b in self.weights]
+
+    def half(self, is_up: Value) -> Tile:
+        """Picks one of `halves` at run time, for looking up its quantized weights."""
+        gate, up = self.weights[0], self.weights[-1]
+        if gate is up or not (isinstance(gate, PackedLoader) and isinstance(up, PackedLoader)):
+            return self
+        return replace(self, b=replace(gate, matrix=gate.matrix.unless(is_up, up.matrix)))
+
     def epilogue(self, extra_shift: int = 0) -> Epilogue:
         gemm = self._gemm
-        scaled = [x.matrix for x in (self.a, self.b) if isinstance(x, PackedLoader)]
-        tensor_scales = [x.tensor_scale().load() for x in scaled if x.format.tensor_scale]
+        tensor_scales = [
+            [(axis, x.matrix) for axis, x in enumerate((self.a, b)) if _is_scaled_last(x)]
+            for b in self.weights
+        ]
         shape, shift = (self.stop_row, gemm.n), sum(gemm.shifts) + extra_shift
         epilogue = Epilogue(gemm.kind, shape, self.batch, tensor_scales, shift, self._group)
         for axis, x in enumerate((self.a, self.b)):
@@ -108,7 +117,7 @@ class Gemm:
         self.shifts: list[Any] = [0, 0]
         for i, dequant in enumerate(dequants):
             if dequant is not None:
-                self._scales.append((dequant, exponents("ab"[i])))
+                self._scales.append((dequant, _exponents(kind.weight_names if i else "a")))
                 self.shifts[i] = dequant.shift(self._scales[-1][1])
 
     @property
@@ -133,20 +142,30 @@ class Gemm:
         row, stop_row, group = tile_row * rows, self.m, None
         k_start, k_stop = constant(0, i32), self.k
         if kind.sizes is not None:
-            batch[0], row, stop_row, group = self._find_group(tile_row, rows)
+            number, row, first, stop_row = self._group_tile(tile_row, rows)
+            batch[0], group = maximum(number, 0), GroupRows(first, number < 0)
             k_stop = where(group.are_spare, 0, k_stop)
         if kind.split:
             length = argument("split_length", i32)
             k_start, k_stop = batch[0] * length, minimum(k_stop, (batch[0] + 1) * length)
         if kind.output.alpha is not None:
             k_stop = where(is_zero(scalar("alpha", kind.output.alpha), kind), k_start, k_stop)
-        a, b = (self._loader(i, batch) for i in range(2))
-        a, b = _in_order_of(b, a), _in_order_of(a, b)
-        return Tile(row, column, stop_row, k_start, k_stop, batch, a, b, self, group)
+        a, *weights = (self._loader(name, batch) for name in ("a", *kind.weight_names))
+        a, weights = _in_order_of(weights[0], a), [_in_order_of(a, x) for x in weights]
+        if isinstance(a, DenseLoader):
+            a = replace(a, matrix=self.gathered(a.matrix))
+        return Tile(
+            row, column, stop_row, k_start, k_stop, batch, a, weights[0], weights, self, group
+        )
 
-    def _loader(self, which: int, batch: list[Value]) -> Loader:
+    def gathered(self, a: DenseMatrix) -> DenseMatrix:
+        """Gives the matrix whose rows are those that the product takes from A."""
+        return a.permuted(ROWS, matrix_start("a_rows", []).cast(i32)) if self.kind.gathers else a
+
+    def _loader(self, name: str, batch: list[Value]) -> Loader:
+        which = int(name != "a")
         return declare_loader(
-            "ab"[which],
+            name,
             self.kind.b if which else self.kind.a,
             (self.n if which else self.m, self.k),
             batch,
@@ -156,42 +175,27 @@ class Gemm:
             clears_padding=self.kind.has_two_integers,
         )
 
-    def _find_group(self, tile_row: Value, rows: Index) -> tuple[Value, Value, Value, GroupRows]:
-        """Each lane looks at a group of its own. Sizes that overrun A are cut short."""
+    def _group_tile(self, tile_row: Value, rows: Index) -> GroupTile:
+        """A schedule is for the kernel's own tiles, and not for those of its fallback."""
         assert self.kind.sizes is not None
-        sizes = matrix_start("sizes", []).cast(PART_TYPES[self.kind.sizes])
-        groups, alignment = argument("batch0", i32), _row_alignment(self.kind.a)
-        last_lane = current().target.wave_size - 1
-        group, first, stop, skip = (Variable(0) for _ in range(4))
-        start, tiles_before = Variable(0), Variable(0)
+        if self.kind.is_scheduled and self._tiles == "tiles":
+            return groups.look_up(tile_row)
+        return groups.find(
+            Groups.declare(self.kind.sizes), tile_row, rows, row_alignment(self.kind.a)
+        )
 
-        def add_rows(a: Value, b: Value) -> Value:
-            return minimum(a + b, self.m)
 
-        with loop(0, groups, last_lane + 1) as base:
-            size = sizes.advance(
-                minimum(base + lane(), groups - 1) * argument("sizes_stride1", i64)
-            ).load()
-            count = where(base + lane() < groups, clamp(size, 0, self.m).to(i32), 0)
-            end = add_rows(start.value, running_totals(count, add_rows))
-            begin = where(lane() == 0, start.value, from_lane(end, maximum(lane() - 1, 0)))
-            tiles = where(end > begin, ceil_div(end - begin // alignment * alignment, rows), 0)
-            through = tiles_before.value + running_totals(tiles, add)
-            owner = _of_lane(running_totals((through <= tile_row).to(i32), add), last_lane)
-            with when((tiles_before.value <= tile_row) & (owner <= last_lane)):
-                group.value, first.value, stop.value = (
-                    base + owner,
-                    _of_lane(begin, owner),
-                    _of_lane(end, owner),
-                )
-                skip.value = tile_row - _of_lane(through - tiles, owner)
-            start.value, tiles_before.value = _of_lane(end, last_lane), _of_lane(through, last_lane)
-        are_spare = tile_row >= tiles_before.value
-        with when(are_spare):
-            first.value, stop.value = start.value, self.m
-            skip.value = tile_row - tiles_before.value
-        row = first.value // alignment * alignment + skip.value * rows
-        return group.value, row, stop.value, GroupRows(first.value, are_spare)
+def _is_scaled_last(x: Loader) -> TypeGuard[PackedLoader]:
+    """Whether an operand has tensor scales that the epilogue can apply."""
+    if not isinstance(x, PackedLoader):
+        return False
+    return bool(x.matrix.format.tensor_scale) and not (x.transposed and x.matrix.format.scales_rows)
+
+
+def _exponents(names: Sequence[str]) -> Exponents:
+    """Gives the range that covers these operands' scales."""
+    low, high = zip(*map(exponents, names), strict=True)
+    return Exponents(reduce(minimum, low), reduce(maximum, high))
 
 
 def _in_order_of(other: Loader, x: Loader) -> Loader:
@@ -200,7 +204,3 @@ def _in_order_of(other: Loader, x: Loader) -> Loader:
         assert isinstance(x, DenseLoader)
         return replace(x, matrix=x.matrix.permuted(COLUMNS, other.matrix.permutation()))
     return x
-
-
-def _of_lane(x: Value, source: Index) -> Value:
-    return uniform(from_lane(x, source))

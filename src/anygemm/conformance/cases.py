@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from itertools import cycle, product
 
 from anygemm.formats import FORMATS, Format, NumberType, dtypes
@@ -26,6 +27,8 @@ EDGES: tuple[Size, ...] = (
     (129, 33, 16),
 )
 
+JOINED = Format("e2m1", "ue4m3", 16, tensor_scale="row")
+"""NVFP4 parts, concatenated."""
 CUSTOM_FORMATS = (
     Format("e2m1", "ue5m3", 32),
     Format("e3m2", "ue4m3", 64),
@@ -36,6 +39,7 @@ CUSTOM_FORMATS = (
     Format("e2m1", "e8m0", 24),
     Format("e4m3", "float32", (3, 7), tensor_scale=True),
     Format("e2m1", "float16", 64),
+    JOINED,
 )
 Q4_K = Format("uint4", "float16", 32, offset=True, superblock=256)
 ACT_ORDER = Format("uint4", "float16", 128, zero_point="stored", permuted=True)
@@ -82,7 +86,7 @@ class Case:
         return " ".join(words + ["scale bytes"] * bool(self.scale_bytes))
 
 
-def cases(quick: bool = False) -> list[Case]:
+def products() -> list[Case]:
     families = (
         _sizes,
         _types,
@@ -93,8 +97,9 @@ def cases(quick: bool = False) -> list[Case]:
         _scales,
         _shapes,
         _epilogues,
+        _gates,
     )
-    return [case for family in families for case in family() if case.is_quick or not quick]
+    return [case for family in families for case in family()]
 
 
 def _sizes() -> Iterator[Case]:
@@ -234,6 +239,13 @@ def _shapes() -> Iterator[Case]:
     yield Case("fp8_group", "fp8_block", ((50, 200, 272),), groups=(9, 41))
     yield Case("complex64", "complex64", ((53, 30, 40),), "complex64", "complex64", groups=(9, 41))
     yield Case("float32", "float32", ((3, 5, 70_000),))
+    # These have so many groups that a pre-pass schedules their tiles.
+    many = (0, 1, 0, 3, 0, 0) * 50
+    yield Case("bfloat16", "mxfp4", ((203, 24, 64),), "bfloat16", "bfloat16", groups=many)
+    yield Case("float32", "float32", ((200, 24, 20),), groups=many)
+    tall = (300, 0, 77, 130, 1)
+    yield Case("bfloat16", "mxfp4", ((520, 136, 200),), "bfloat16", "bfloat16", groups=tall)
+    yield Case("float16", "int4", ((508, 136, 264),), groups=tall)
 
 
 def _epilogues() -> Iterator[Case]:
@@ -252,3 +264,33 @@ def _epilogues() -> Iterator[Case]:
             quick = on_device and b == "nvfp4" and alpha + beta == 2
             case = Case(a, b, (*size, (3, 72, 144)), c=a, alpha=alpha, beta=beta)
             yield replace(case, scalars_on_device=on_device, is_quick=quick)
+
+
+def _gates() -> Iterator[Case]:
+    """N counts the gate's columns and up's. With 2 * 70, up does not start on a panel."""
+    sizes = (5, 2 * 144, 1100), (136, 2 * 144, 328), (20, 2 * 70, 200)
+    gates = cycle(("swiglu", "geglu", "geglu_tanh"))
+    for a, b in (
+        ("bfloat16", "mxfp4"),
+        ("float16", "nvfp4"),
+        ("bfloat16", JOINED),
+        ("bfloat16", "int4_zp"),
+        ("float16", Q4_K),
+        ("bfloat16", ACT_ORDER),
+        ("bfloat16", "fp8_block"),
+        ("bfloat16", "bfloat16"),
+        ("float32", "mxfp6"),
+        ("float64", "float64"),
+    ):
+        yield Case(a, b, sizes, a, a, "rcbr", 1 / 64, epilogue=next(gates), is_quick=b == "mxfp4")
+    gated = partial(Case, d="bfloat16", c="float32", alpha=1 / 16, epilogue="swiglu")
+    yield gated("fp8_row", "mxfp4", sizes[:2])
+    yield gated("mxfp4", "mxfp4", sizes[1:])
+    yield gated("int8", "int8", sizes[1:], alpha=2.0**-14)
+    yield gated("bfloat16", "mxfp4", sizes[1:], layouts="rrrr")
+    yield gated("bfloat16", "bfloat16", sizes[1:], layouts="crsc")
+    yield gated("bfloat16", "nvfp4", ((40, 96, 144),), batches=((2, 1), (3,)))
+    yield gated("bfloat16", "mxfp4", ((3, 32, 64),), scale_bytes=(0, 120, 127, 160, 255))
+    for b, groups in product(("mxfp4", "bfloat16"), ((2, 0, 1, 5), (0, 150, 3, 0, 41))):
+        size = sum(groups) + 2, 2 * 80, 144
+        yield gated("bfloat16", b, (size,), groups=groups, is_quick=b == "mxfp4" and not groups[0])

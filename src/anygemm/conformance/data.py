@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from anygemm.arrays import NUMPY, View, as_numpy, packed_strides, spec_of
 from anygemm.backends.gpu.driver import DeviceMemory
 from anygemm.dispatch import context_for, to_numpy
-from anygemm.formats import Format, NumberType, blocks, dtypes
-from anygemm.formats.dtypes import DType
+from anygemm.formats import FORMATS, Format, NumberType, as_format, blocks, dtypes
+from anygemm.formats.dtypes import DType, as_dtype
 from anygemm.tensor import QuantizedTensor
 
 Array = NDArray[Any]
@@ -48,7 +48,9 @@ def block_values(
         scale.encode(scales) if isinstance(scale, NumberType) else scales.astype(format.scale_dtype)
     )
     choices = [0.25, 0.5, 2] if exact else [0.3, 1.7]
-    tensor_scale = np.asarray(random.choice(choices, shape[:-2]), np.float32)
+    tensor_scale = np.asarray(
+        random.choice(choices, (*shape[:-1], 1) if format.scales_rows else shape[:-2]), np.float32
+    )
     return blocks.Blocks(codes, stored, tensor_scale if format.tensor_scale else None)
 
 
@@ -87,6 +89,32 @@ def quantized(held: blocks.Blocks, format: Format, device: str) -> tuple[Quantiz
     """Gives the quantized tensor on a device, and its reference values in float64."""
     tensor = QuantizedTensor.from_codes(format=format, **held._asdict())
     return tensor.to(device), blocks.dequantize(held, format)
+
+
+def operand(
+    kind: str | Format,
+    shape: tuple[int, ...],
+    layout: str,
+    exact: bool,
+    random: Generator,
+    device: str,
+    scale_bytes: tuple[int, ...] = (),
+    is_unread: bool = False,
+) -> tuple[Any, Array, Array]:
+    """Gives an operand, its values, and the magnitudes that the bound counts."""
+    if isinstance(kind, str) and kind not in FORMATS:
+        values = dense_values(shape, as_dtype(kind, "operand"), exact, random)
+        held = poison(values.dtype) if is_unread else values
+        placed = Guarded.place(np.broadcast_to(held, shape), layout, device)
+        return placed.array, placed.values, placed.values
+    format, is_transposed = as_format(kind), layout == "c"
+    stored = (*shape[:-2], shape[-1], shape[-2]) if is_transposed else shape
+    planes = block_values(stored, format, exact, random)
+    if scale_bytes:
+        planes.scales[...] = np.resize(scale_bytes, len(planes.scales))[:, None]
+    tensor, values = quantized(planes, format, device)
+    sizes = blocks.magnitudes(planes, format)
+    return (tensor.mT, values.mT, sizes.mT) if is_transposed else (tensor, values, sizes)
 
 
 class Guarded(NamedTuple):

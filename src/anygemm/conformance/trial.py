@@ -1,8 +1,7 @@
-"""Runs one case of the suite, and says what was wrong."""
+"""Runs one product of the suite, and says what was wrong."""
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,20 +12,15 @@ from anygemm.backends.gpu.backend import GpuBackend
 from anygemm.conformance import data
 from anygemm.conformance.cases import Case, Size
 from anygemm.conformance.data import Array, Generator, Guarded
-from anygemm.dispatch import device_name, open_device
-from anygemm.formats import FORMATS, Format, as_format, blocks, dtypes
+from anygemm.dispatch import open_device
+from anygemm.formats import Format, dtypes
 from anygemm.formats.dtypes import as_dtype
 from anygemm.runtime.plan import Plan
 
 
-def check(
-    case: Case, device: str, other_solutions: int | None = None, brief: bool = False
+def check_product(
+    case: Case, device: str, random: Generator, other_solutions: int | None, brief: bool
 ) -> list[str]:
-    """Runs the best solution and `other_solutions` more (by default, all), and lists the faults.
-
-    Each size takes exact data and random data, or if `brief`, the two take turns.
-    """
-    random, device = np.random.default_rng(zlib.crc32(str(case).encode())), device_name(device)
     if case.scale_bytes:
         runs = [(case.sizes[0], False, case.scale_bytes)]
         runs += [(case.sizes[0], False, (byte,)) for byte in case.scale_bytes]
@@ -43,6 +37,12 @@ def check(
         for plan in [best, *(others[i] for i in random.permutation(len(others))[:count])]:
             faults += (f"{plan.name}, {size}, {what}: {fault}" for fault in trial.run(plan))
     return faults
+
+
+def faults_of(result: Array, expected: reference.Expected) -> Iterator[str]:
+    if (misses := expected.misses(result)).any():
+        at = tuple(np.argwhere(misses)[0].tolist())
+        yield f"{misses.sum()} wrong; D{list(at)} is {result[at]}, not {expected.value[at]}"
 
 
 class Trial:
@@ -63,10 +63,11 @@ class Trial:
         experts = (len(case.groups),) if case.groups else case.batches[1]
         self.a, a, of_a = self._operand(case.a, (*case.batches[0], m, k), case.layouts[0], ())
         self.b, b, of_b = self._operand(case.b, (*experts, k, n), case.layouts[1], scale_bytes)
-        self.shape = (*np.broadcast_shapes(*case.batches), m, n)
+        whole = (*np.broadcast_shapes(*case.batches), m, n)
         self.c, c = None, None
+        self.shape = (*whole[:-1], n // 2) if case.epilogue in reference.GATES else whole
         if case.c:
-            shape = (*experts, n) if case.groups else self.shape
+            shape = (*experts, n) if case.groups else whole
             values = data.dense_values(shape, as_dtype(case.c, "c"), exact, random)
             unread = data.poison(values.dtype) if case.beta == 0 else values
             placed = Guarded.place(np.broadcast_to(unread, shape), case.layouts[2], device)
@@ -98,10 +99,7 @@ class Trial:
         expected = self.expected
         if self.is_exact and not solution.rescales:
             expected = expected._replace(slack=np.zeros_like(expected.slack))
-        misses = expected.within(solution.tolerance).misses(result)
-        if misses.any():
-            at = tuple(np.argwhere(misses)[0].tolist())
-            yield f"{misses.sum()} wrong; D{list(at)} is {result[at]}, not {expected.value[at]}"
+        yield from faults_of(result, expected.within(solution.tolerance))
 
     def new_d(self) -> Guarded:
         nans = np.broadcast_to(data.poison(as_dtype(self.case.d, "d")), self.shape)
@@ -113,20 +111,10 @@ class Trial:
     def _operand(
         self, kind: str | Format, shape: tuple[int, ...], layout: str, scale_bytes: tuple[int, ...]
     ) -> tuple[Any, Array, Array]:
-        """Gives an operand, its values, and the magnitudes that the bound counts."""
-        if isinstance(kind, str) and kind not in FORMATS:
-            values = data.dense_values(shape, as_dtype(kind, "operand"), self.exact, self.random)
-            unread = data.poison(values.dtype) if self.case.alpha == 0 else values
-            placed = Guarded.place(np.broadcast_to(unread, shape), layout, self.device)
-            return placed.array, placed.values, placed.values
-        format, is_transposed = as_format(kind), layout == "c"
-        stored = (*shape[:-2], shape[-1], shape[-2]) if is_transposed else shape
-        held = data.block_values(stored, format, self.exact, self.random)
-        if scale_bytes:
-            held.scales[...] = np.resize(scale_bytes, len(held.scales))[:, None]
-        tensor, values = data.quantized(held, format, self.device)
-        sizes = blocks.magnitudes(held, format)
-        return (tensor.mT, values.mT, sizes.mT) if is_transposed else (tensor, values, sizes)
+        is_unread = self.case.alpha == 0
+        return data.operand(
+            kind, shape, layout, self.exact, self.random, self.device, scale_bytes, is_unread
+        )
 
     def _expect(
         self, a: Array, b: Array, c: Array | None, of_a: Array, of_b: Array

@@ -45,6 +45,10 @@ class Blocks(NamedTuple):
 
 def check_rule(format: Format, rule: str | None) -> str | None:
     """Validates a rule, or gives the default. With `None`, a block's extremes set its scale."""
+    if format.scales_rows:
+        raise ValueError(
+            "cannot quantize with a tensor scale for each row; concatenate() makes those"
+        )
     if extras := [name for name in format.options if name != "zero_point"]:
         raise ValueError(
             f"cannot quantize to a format with {extras[0]}=, such as {format}; such weights come "
@@ -153,7 +157,9 @@ def dequantize(blocks: Blocks, format: Format) -> Floats:
     if format.offset:
         values += spread("offsets", 0) * spread("super_offsets", 1)
     if blocks.tensor_scale is not None:
-        values *= blocks.tensor_scale[..., None, None]
+        values *= (
+            blocks.tensor_scale if format.scales_rows else blocks.tensor_scale[..., None, None]
+        )
     if blocks.permutation is not None:
         values = np.take_along_axis(values, np.argsort(blocks.permutation), axis=-1)
     return np.asarray(values)

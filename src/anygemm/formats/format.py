@@ -29,7 +29,7 @@ class Plane(NamedTuple):
     @property
     def is_tiled(self) -> bool:
         """Whether it is stored in panels. Otherwise it is a plain row of numbers."""
-        return self.name not in ("tensor_scale", "permutation")
+        return self.block is not None and self.name != "permutation"
 
     def shape(self, tensor: tuple[int, ...], transposed: bool = False) -> tuple[int, ...]:
         """Gives its shape in a tensor of that shape. Blocks at the edges may be short."""
@@ -50,7 +50,8 @@ class Format:
     element: NumberType
     scale: ScaleType
     block: Block
-    tensor_scale: bool
+    tensor_scale: bool | Literal["row"]
+    """With "row", each row has its own, as the parts that `concatenate` joins need."""
     zero_point: int | Literal["stored"] = 0
     """The code that means zero in every block, or "stored" if each block has its own."""
     offset: bool = False
@@ -64,7 +65,7 @@ class Format:
         element: str | NumberType,
         scale: str | ScaleType,
         block: int | Block | None,
-        tensor_scale: bool = False,
+        tensor_scale: bool | Literal["row"] = False,
         *,
         zero_point: int | Literal["stored"] = 0,
         offset: bool = False,
@@ -75,7 +76,7 @@ class Format:
             element=_element(element),
             scale=_scale(scale),
             block=_block(block),
-            tensor_scale=bool(tensor_scale),
+            tensor_scale="row" if tensor_scale == "row" else bool(tensor_scale),
             zero_point=int(zero_point) if isinstance(zero_point, Integral) else zero_point,
             offset=bool(offset),
             superblock=int(superblock) if isinstance(superblock, Integral) else superblock,
@@ -113,6 +114,10 @@ class Format:
         return isinstance(self.element, IntegerType)
 
     @property
+    def scales_rows(self) -> bool:
+        return self.tensor_scale == "row"
+
+    @property
     def options(self) -> dict[str, Any]:
         """The keywords that make this format, without those that have their defaults."""
         names = "zero_point", "offset", "superblock", "permuted"
@@ -128,11 +133,12 @@ class Format:
     @property
     def planes(self) -> tuple[Plane, ...]:
         """The codes, and then what gives them their values."""
+        per_row = (1, MAX_EXTENT) if self.scales_rows else None
         return (
             Plane("codes", self.element.bits, (1, 1), dtypes.uint8),
             *self.block_planes,
             *[Plane("permutation", 32, (MAX_EXTENT, 1), dtypes.int32)] * self.permuted,
-            *[Plane("tensor_scale", 32, None, dtypes.float32)] * self.tensor_scale,
+            *[Plane("tensor_scale", 32, per_row, dtypes.float32)] * bool(self.tensor_scale),
         )
 
     @property

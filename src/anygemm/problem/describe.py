@@ -43,13 +43,15 @@ class Operands(NamedTuple):
     group_sizes: Any = None
     alpha: Any = Scalar.WHOLE
     beta: Any = Scalar.WHOLE
+    up: Any = None
+    """The second half of a gated product's B, if that is an array of its own."""
 
 
 def describe(
     specs: Operands, out_dtype: Any, epilogue: Expression | None, device: str
 ) -> tuple[Problem, Shape]:
     """Gives the problem that a call poses, and the shape of its result."""
-    a, b, c, out, sizes, alpha, beta = specs
+    a, b, c, out, sizes, alpha, beta, up = specs
     left, right = _matrices(a, "a"), _matrices(b, "b")
     right = right if len(b.shape) == 1 else right.mT
     if left.shape[-1] != right.shape[-1]:
@@ -58,18 +60,25 @@ def describe(
             f"{'only' if len(b.shape) == 1 else 'second last'}; weights held as [N, K] need .T"
         )
     batch = _groups(a, b, sizes) if sizes else _batch(left, right)
-    full = (*batch, left.shape[-2], right.shape[-2])
+    full = (*batch, left.shape[-2], right.shape[-2] * (2 if up else 1))
     dropped = [axis for axis, spec in ((-1, b), (-2, a)) if len(spec.shape) == 1]
-    shape = (
+    shape = c_shape = (
         full[1:] if sizes else tuple(n for i, n in enumerate(full, -len(full)) if i not in dropped)
     )
+    if epilogue and epilogue.is_gated:
+        if full[-1] % 2 or len(b.shape) == 1:
+            raise ValueError(
+                f"b is {b.shape}, but a gated epilogue needs the gate's columns and then "
+                "as many of up's"
+            )
+        shape = (*shape[:-1], full[-1] // 2)
 
     dtype = _result_type(left, right, out, out_dtype)
     if out is None:
         d = Dense("d", shape, packed_strides(shape, dtype.itemsize), 0, dtype, device != "cpu")
     else:
         d = _checked_out(out, shape)
-    c_matrices = _checked_c(c, (full[0], full[2]) if sizes else shape) if c else None
+    c_matrices = _checked_c(c, (full[0], full[2]) if sizes else c_shape) if c else None
     for axis in dropped:
         d, c_matrices = d.with_axis(axis), c_matrices and c_matrices.with_axis(axis)
     if sizes and c_matrices:
@@ -82,15 +91,39 @@ def describe(
     )
     if acc_dtype == dtypes.int32 != dtype and left.shape[-1] > MAX_INT32_K:
         acc_dtype = dtypes.float64
+    if any(
+        isinstance(x, Packed) and x.transposed and x.layout.format.scales_rows
+        for x in (left, right)
+    ):
+        acc_dtype = dtypes.float64
 
     if alpha is Scalar.ZERO or left.shape[-1] == 0:
         left, right = (unread(operand, acc_dtype) for operand in (left, right))
     left, right = (x.broadcast((*batch, *x.shape[-2:])) for x in (left, right))
     scalars = _device_scalar(alpha, "alpha"), _device_scalar(beta, "beta")
-    output = Output(d, c_matrices, *scalars, epilogue).map(lambda x: x.broadcast(full))
+    output = Output(d, c_matrices, *scalars, epilogue).map(
+        lambda x: x.broadcast((*full[:-1], x.shape[-1]))
+    )
     groups = Dense.of(sizes, "sizes").with_axis(-2) if sizes else None
     problem = Problem(left, right, output, acc_dtype, dtype in COMPLEX, groups)
-    return problem if sizes else _simplified(problem), shape
+    problem = problem if sizes else _simplified(problem)
+    return replace(problem, up=_second_half(problem.b, b, up)) if up else problem, shape
+
+
+def _second_half(gate: Operand, b: Spec, up: Spec) -> Operand:
+    if not gate.shape[-1]:
+        return gate
+    found = _matrices(up, "up").mT
+    kinds = [x.kind if isinstance(x, Packed) else x.dtype for x in (gate, found)]
+    is_plain = not isinstance(found, Packed) or not (found.transposed or found.kind.permutes_k)
+    if (
+        up.shape != b.shape
+        or len(up.shape) > len(gate.shape)
+        or kinds[0] != kinds[1]
+        or not is_plain
+    ):
+        raise ValueError("gate and up must have one shape and format, with blocks in order along K")
+    return found.broadcast(gate.shape)
 
 
 def check_extents(shape: Shape, name: str) -> None:
@@ -118,14 +151,14 @@ def _matrices(spec: Spec, name: str) -> Operand:
     packed: Packed | None = spec.packed
     if packed:
         return replace(packed, base=name)
-    _check_type(spec.dtype, INPUT_TYPES, name)
+    check_type(spec.dtype, INPUT_TYPES, name)
     if not spec.shape:
         raise ValueError(f"{name} is a scalar; pass it as alpha, or give it an axis")
     dense = Dense.of(spec, name)
     return dense.with_axis(-2) if len(spec.shape) == 1 else dense
 
 
-def _check_type(dtype: DType, allowed: tuple[DType, ...], name: str) -> None:
+def check_type(dtype: DType, allowed: tuple[DType, ...], name: str) -> None:
     if dtype not in allowed:
         raise TypeError(f"{name} is {dtype}; convert it to one of {listed(allowed)}")
 
@@ -142,7 +175,7 @@ def _batch(a: Operand, b: Operand) -> Shape:
 def _groups(a: Spec, b: Spec, sizes: Spec) -> Shape:
     if len(a.shape) != 2 or len(b.shape) != 3:
         raise ValueError(f"a must be [T, K] and b [E, K, N], but they are {a.shape} and {b.shape}")
-    _check_type(sizes.dtype, SIZE_TYPES, "group_sizes")
+    check_type(sizes.dtype, SIZE_TYPES, "group_sizes")
     if sizes.shape != b.shape[:1] or not b.shape[0]:
         raise ValueError(
             f"group_sizes is {sizes.shape} and b is {b.shape}; give one size for each expert, "
@@ -152,7 +185,7 @@ def _groups(a: Spec, b: Spec, sizes: Spec) -> Shape:
 
 
 def _checked_c(c: Spec, shape: Shape) -> Dense:
-    _check_type(c.dtype, C_TYPES, "c")
+    check_type(c.dtype, C_TYPES, "c")
     pairs = zip(c.shape[::-1], shape[::-1], strict=False)
     if len(c.shape) > len(shape) or any(have not in (1, want) for have, want in pairs):
         raise ValueError(f"c is {c.shape}, which does not broadcast to {shape}; reshape it")
@@ -195,12 +228,12 @@ def _acc_dtype(a: Operand, b: Operand) -> DType:
 def _result_type(a: Operand, b: Operand, out: Spec | None, out_dtype: Any) -> DType:
     if out_dtype is not None:
         dtype = dtypes.as_dtype(out_dtype, "out_dtype")
-        _check_type(dtype, RESULT_TYPES, "out_dtype")
+        check_type(dtype, RESULT_TYPES, "out_dtype")
         if out and out.dtype != dtype:
             raise TypeError(f"out is {out.dtype} but out_dtype is {dtype}; pass only one of them")
         return dtype
     if out:
-        _check_type(out.dtype, RESULT_TYPES, "out")
+        check_type(out.dtype, RESULT_TYPES, "out")
         return out.dtype
     acc_dtype = _acc_dtype(a, b)
     wide = {dtype for dtype in _dense_types(a, b) if dtype.itemsize > 1}
@@ -255,7 +288,7 @@ def _is_whole(node: Expression) -> bool:
 def _device_scalar(scalar: Spec | Scalar, name: str) -> DType | None:
     if isinstance(scalar, Scalar):
         return None
-    _check_type(scalar.dtype, (*C_TYPES, dtypes.int64), name)
+    check_type(scalar.dtype, (*C_TYPES, dtypes.int64), name)
     return scalar.dtype
 
 

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 from collections.abc import Callable, Iterator
 from numbers import Real
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from anygemm.arrays import records_gradients, view
 
 
 class Expression(NamedTuple):
     name: str
-    """The node's kind: "input", "constant", or an operation as NumPy names it."""
+    """The node's kind: "input", "up", "constant", "gated", or an operation as NumPy names it."""
     operands: tuple[Any, ...] = ()
+
+    @property
+    def is_gated(self) -> bool:
+        """Whether this is the root of a function of two values: the gate, "input", and "up"."""
+        return self.name == "gated"
 
     def walk(self) -> Iterator[Expression]:
         yield self
@@ -22,8 +30,11 @@ class Expression(NamedTuple):
                 yield from operand.walk()
 
 
-INPUT = Expression("input")
+INPUT, UP = Expression("input"), Expression("up")
 NAMED = ("relu", "gelu", "gelu_tanh", "silu")
+GATED = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
+"""Each is that function of the gate, times up."""
+_NOT_CALLS = ("input", "up", "constant", "gated")
 
 COMPARISONS = {
     "less": operator.lt,
@@ -35,7 +46,8 @@ COMPARISONS = {
 }
 EXACT_ON_INTEGERS = (
     *COMPARISONS,
-    *("input", "constant", "add", "subtract", "multiply", "negative", "absolute", "square"),
+    *_NOT_CALLS,
+    *("add", "subtract", "multiply", "negative", "absolute", "square"),
     *("maximum", "minimum", "where", "relu", "logical_and", "logical_or", "logical_not"),
 )
 OPERATIONS = (
@@ -45,28 +57,55 @@ OPERATIONS = (
 )
 _OTHER_NAMES = {"abs": "absolute", "fabs": "absolute", "neg": "negative", "expit": "sigmoid"}
 _MAX_BRANCHES = 8
+_BY_NAME = {name: Expression(name, (INPUT,)) for name in NAMED}
+_BY_NAME |= {
+    name: Expression("gated", (Expression("multiply", (_BY_NAME[of_gate], UP)),))
+    for name, of_gate in GATED.items()
+}
 
 
-def traced(epilogue: str | Callable[[Any], Any]) -> Expression:
+def traced(epilogue: str | Callable[..., Any]) -> Expression:
     """Gives an epilogue's tree. A function is traced anew each time: its closure may change."""
     if callable(epilogue):
-        return _explore(epilogue, ())
-    if not isinstance(epilogue, str) or epilogue not in NAMED:
-        raise ValueError(f"epilogue must be a function or one of {NAMED}, not {epilogue!r}")
-    return Expression(epilogue, (INPUT,))
+        if _takes_two(epilogue):
+            return Expression("gated", (_explore(epilogue, (INPUT, UP), ()),))
+        return _explore(epilogue, (INPUT,), ())
+    if not isinstance(epilogue, str) or epilogue not in _BY_NAME:
+        raise ValueError(f"epilogue must be a function or one of {(*_BY_NAME,)}, not {epilogue!r}")
+    return _BY_NAME[epilogue]
+
+
+def as_function(expression: Expression) -> Callable[..., Symbol]:
+    """The inverse of `traced`."""
+    if expression.is_gated:
+        return lambda gate, up: Symbol(expression.operands[0], [])
+    return lambda x: Symbol(expression, [])
+
+
+def _takes_two(function: Callable[..., Any]) -> bool:
+    if isinstance(function, np.ufunc):
+        return function.nin == 2
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # Some built-in functions do not say.
+        return False
+    return sum(x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD for x in parameters) == 2
 
 
 class _Undecided(BaseException):
     """Signals that the function branched on its value, so it must be run once for each branch."""
 
 
-def _explore(function: Callable[[Any], Any], decisions: tuple[bool, ...]) -> Expression:
+def _explore(
+    function: Callable[..., Any], inputs: tuple[Expression, ...], decisions: tuple[bool, ...]
+) -> Expression:
     if len(decisions) > _MAX_BRANCHES:
         raise ValueError(f"epilogue branches more than {_MAX_BRANCHES} deep; it may not loop on x")
     try:
-        return _expression(function(Symbol(INPUT, list(decisions))))
+        left = list(decisions)
+        return _expression(function(*(Symbol(x, left) for x in inputs)))
     except _Undecided as branch:
-        arms = (_explore(function, (*decisions, way)) for way in (True, False))
+        arms = (_explore(function, inputs, (*decisions, way)) for way in (True, False))
         return Expression("where", (branch.args[0], *arms))
 
 
@@ -82,7 +121,7 @@ def _expression(x: Any) -> Expression:
     if is_array or isinstance(x, Real):
         # The number is kept as text, so that -0.0 and NaN compare properly in cache keys.
         return Expression("constant", (float(x).hex(),))
-    raise TypeError(f"epilogue may use only its value and real numbers, not {type(x).__name__}")
+    raise TypeError(f"epilogue may use only its values and real numbers, not {type(x).__name__}")
 
 
 def _method(name: str) -> Callable[..., Symbol]:
@@ -105,7 +144,7 @@ class Symbol:
             return operands[0].clip(*operands[1:])  # type: ignore[no-any-return]
         name = _OTHER_NAMES.get(name, name)
         if name not in OPERATIONS:
-            known = ", ".join(sorted(set(OPERATIONS) - {"input", "constant"}))
+            known = ", ".join(sorted(set(OPERATIONS) - {*_NOT_CALLS}))
             raise TypeError(f"epilogue calls {name}, which kernels lack; they have {known}")
         return Symbol(Expression(name, tuple(map(_expression, operands))), self._decisions)
 

@@ -33,6 +33,13 @@ class ProblemKind(NamedTuple):
     batch_rank: int
     sizes: DType | None
     split: bool
+    gathers: bool = False
+    is_scheduled: bool = False
+
+    @property
+    def weight_names(self) -> tuple[str, ...]:
+        """The operands that A is multiplied by."""
+        return ("b", "up") if self.output.is_gated else ("b",)
 
     @property
     def formats(self) -> list[Format]:
@@ -40,13 +47,17 @@ class ProblemKind(NamedTuple):
         return [x.layout.format for x in (self.a, self.b) if isinstance(x, PackedKind)]
 
     @property
+    def has_offsets(self) -> bool:
+        return any(format.offset for format in self.formats)
+
+    @property
     def has_two_integers(self) -> bool:
         return sum(format.is_integer for format in self.formats) == 2
 
     @property
     def is_permuted(self) -> bool:
-        """Whether a permuted operand makes the other one gather, or D scatter."""
-        return any(format.permuted for format in self.formats)
+        """Whether some dense operand is gathered, or D is scattered."""
+        return self.gathers or any(format.permuted for format in self.formats)
 
 
 @dataclass(frozen=True)
@@ -65,6 +76,14 @@ class Problem:
     """The number of rows in each group. The one batch axis then counts the groups."""
     split_length: int = 0
     """With split-K, the first batch axis counts slices of K this long."""
+    up: Operand | None = None
+    """A gated product's second weights, of B's kind and shape. B is then the gate's."""
+    a_rows: Dense | None = None
+    """A row of int32s. Row i of the product is row `a_rows[i]` of A, which may have any number."""
+    first_row: int = 0
+    """The rows that the groups have before this problem's, if it is a part of a larger one."""
+    is_scheduled: bool = False
+    """Whether tiles find their groups in a table that a pre-pass writes, rather than by a scan."""
 
     @property
     def d(self) -> Dense:
@@ -95,17 +114,27 @@ class Problem:
         kinds = self.a.kind, self.b.kind, self.output.kind
         sizes = self.sizes.dtype if self.sizes else None
         rank, split = len(self.batch), self.split_length > 0
-        return ProblemKind(*kinds, self.acc_dtype, self.is_complex, rank, sizes, split)
+        return ProblemKind(
+            *kinds,
+            self.acc_dtype,
+            self.is_complex,
+            rank,
+            sizes,
+            split,
+            self.a_rows is not None,
+            self.is_scheduled,
+        )
 
     def arguments(self) -> Arguments:
         found = {"m": self.m, "n": self.n, "k": self.k, "split_length": self.split_length}
         found |= self.a.arguments("a") | self.b.arguments("b") | self.output.arguments()
-        sizes = self.sizes.arguments("sizes") if self.sizes else {}
-        return found | batch_arguments(self.batch) | sizes
+        for name, x in {"sizes": self.sizes, "up": self.up, "a_rows": self.a_rows}.items():
+            found |= x.arguments(name) if x else {}
+        return found | batch_arguments(self.batch) | {"first_row": self.first_row}
 
     def transposed(self) -> Problem:
-        """The same work, seen as d.T = b @ a.T. Groups are rows, so they stay as they are."""
-        if self.sizes:
+        """The same work, seen as d.T = b @ a.T. Groups and gates have their axes, and stay."""
+        if self.sizes or self.up:
             return self
         return replace(self, a=self.b, b=self.a, output=self.output.map(lambda x: x.mT))
 
@@ -113,12 +142,17 @@ class Problem:
         if isinstance(self.m, Dynamic):
             raise TypeError("the number of parts differs from one M of a bucket to the next")
         output = self.output.map(lambda x: x.rows(start, stop))
-        return replace(self, a=self.a.rows(start, stop), output=output)
+        part = replace(
+            self, a=self.a.rows(start, stop), output=output, first_row=self.first_row + start
+        )
+        if self.a_rows is None:
+            return part
+        return replace(part, a=self.a.rows(0, part.m), a_rows=self.a_rows.columns(start, stop))
 
     def without_product(self) -> Problem:
         """Gives the same output with K = 0, which leaves only beta * C."""
         a, b = (unread(x, self.acc_dtype).broadcast((*x.shape[:-1], 0)) for x in (self.a, self.b))
-        return replace(self, a=a, b=b)
+        return replace(self, a=a, b=b, up=self.up and b, a_rows=None)
 
     @property
     def rows_together(self) -> int:

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 from anygemm.arrays import VECTOR_BYTES, Library, Shape, Spec, packed_strides
-from anygemm.formats import dtypes
+from anygemm.formats import MAX_EXTENT, dtypes
 from anygemm.formats.dtypes import DType
 from anygemm.problem.dynamic import is_multiple
 from anygemm.problem.layout import HEADER_BYTES, PANEL, Exponents, Geometry, Layout
@@ -119,6 +119,9 @@ class Dense(_Matrices):
         shape = (*self.batch, min(stop, self.shape[-2]) - start, self.shape[-1])
         return replace(self, shape=shape, offset=self.offset + start * self.strides[-2])
 
+    def columns(self, start: int, stop: int) -> Dense:
+        return self.mT.rows(start, stop).mT
+
     @property
     def kind(self) -> DenseKind:
         down, across = (abs(stride) or float("inf") for stride in self.strides[-2:])
@@ -164,8 +167,13 @@ class Packed(_Matrices):
     def geometry(self) -> Geometry:
         return self.cut_from or self.layout.geometry(*self.stored.shape[-2:])
 
+    @property
+    def row_multiple(self) -> int:
+        """Every plane has a panel that begins at each multiple of this many stored rows."""
+        return PANEL * (self.layout.format.block_rows % MAX_EXTENT or 1)
+
     def rows(self, start: int, stop: int) -> Packed:
-        """Takes some stored rows. `start` must begin a panel in every plane."""
+        """Takes some stored rows, from a `row_multiple` on."""
         whole = self.geometry
         skips = [start // (x.plane.block or (1, 1))[0] // PANEL * x.panel for x in whole.regions]
         moved = zip(whole.regions, skips, strict=True)

@@ -21,6 +21,10 @@ class OutputKind(NamedTuple):
     epilogue: Expression | None
     is_atomic: bool
 
+    @property
+    def is_gated(self) -> bool:
+        return self.epilogue is not None and self.epilogue.is_gated
+
 
 @dataclass(frozen=True)
 class Output:
@@ -32,6 +36,14 @@ class Output:
     epilogue: Expression | None = None
     is_atomic: bool = False
     """The results are added to D, rather than stored."""
+    up_c: Dense | None = None
+    """Once a gated product is split, this is C's second half, and `c` is its first."""
+    is_scaled: bool = True
+    """Whether the call gives alpha and beta. If not, they are 1."""
+
+    @property
+    def is_gated(self) -> bool:
+        return self.epilogue is not None and self.epilogue.is_gated
 
     @property
     def kind(self) -> OutputKind:
@@ -40,8 +52,16 @@ class Output:
 
     def map(self, change: Callable[[Dense], Dense]) -> Output:
         """Applies one change of shape to each of its matrices."""
-        return replace(self, d=change(self.d), c=self.c and change(self.c))
+        return replace(
+            self,
+            d=change(self.d),
+            c=self.c and change(self.c),
+            up_c=self.up_c and change(self.up_c),
+        )
 
     def arguments(self) -> Arguments:
-        scalars = {name: Given(name) for name in ("alpha", "alpha_imag", "beta", "beta_imag")}
-        return self.d.arguments("d") | (self.c.arguments("c") if self.c else {}) | scalars
+        ones = {"alpha": 1.0, "alpha_imag": 0.0, "beta": 1.0, "beta_imag": 0.0}
+        found: Arguments = {name: Given(name) if self.is_scaled else x for name, x in ones.items()}
+        for name, matrix in {"d": self.d, "c": self.c, "up_c": self.up_c}.items():
+            found |= matrix.arguments(name) if matrix else {}
+        return found

@@ -13,13 +13,13 @@ from anygemm.problem.epilogue import Expression, Symbol
 _ROOT_2_OVER_PI = math.sqrt(2 / math.pi)
 
 
-def derivative(expression: Expression) -> Symbol:
-    """Differentiates by the input. The arm that `where` drops is ignored, even if it is NaN."""
+def derivative(expression: Expression, by: Expression) -> Expression:
+    """Differentiates by one input. The arm that `where` drops is ignored, even if it is NaN."""
 
     @cache
     def slope(node: Expression) -> Symbol | None:
-        if node.name in ("input", "constant"):
-            return _number(1) if node.name == "input" else None
+        if node.name in ("input", "up", "constant"):
+            return _number(1) if node == by else None
         operands = [Symbol(operand, []) for operand in node.operands]
         slopes = [slope(operand) for operand in node.operands]
         if node.name == "where":
@@ -31,8 +31,10 @@ def derivative(expression: Expression) -> Symbol:
         terms = [s * partial for s, partial in zip(slopes, partials, strict=True) if s is not None]
         return reduce(add, terms) if terms else None
 
+    if expression.is_gated:
+        return expression._replace(operands=(derivative(expression.operands[0], by),))
     found = slope(expression)
-    return _number(0) if found is None else found
+    return (_number(0) if found is None else found).expression
 
 
 def _number(x: float) -> Symbol:

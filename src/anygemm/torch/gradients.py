@@ -11,7 +11,8 @@ from torch import Tensor
 
 from anygemm import api
 from anygemm.arrays import as_numpy, to_torch, view
-from anygemm.problem.epilogue import Symbol, traced
+from anygemm.problem.epilogue import INPUT, UP, Expression, as_function, traced
+from anygemm.problem.experts import LayerOperands
 from anygemm.tensor import QuantizedTensor
 from anygemm.torch.derivative import derivative
 
@@ -41,6 +42,40 @@ def multiply(
     return _Product.apply(
         *(_as_tensor(x, name, target) for name, x in operands.items()), expression, options
     )
+
+
+def moe(given: LayerOperands, epilogue: Expression | None, device: Any) -> Tensor:
+    """Builds the layer from calls that have gradients, and keeps the rows that they need."""
+    target = next(x.device for x in given if isinstance(x, Tensor) and x.requires_grad)
+    x, up, down, experts, weights, up_bias, down_bias, gate = (
+        _as_tensor(y, name, target) for name, y in given._asdict().items()
+    )
+    count, (tokens, top_k) = len(up), experts.shape
+    is_used = ((experts >= 0) & (experts < count)).to(target)
+    numbers, order = torch.where(is_used, experts.to(target), count).flatten().sort(stable=True)
+    sizes = torch.searchsorted(numbers, torch.arange(count + 1, device=target)).diff()
+    rows, wide = x[order // max(top_k, 1)], torch.promote_types(x.dtype, torch.float32)
+    options = {
+        "epilogue": epilogue and as_function(epilogue),
+        "out_dtype": x.dtype,
+        "device": device,
+    }
+    if gate is None:
+        hidden = api.grouped_gemm(rows, up, sizes, up_bias, **options)
+    else:
+        biases = (None, None) if up_bias is None else up_bias.chunk(2, -1)
+        halves = [
+            api.grouped_gemm(rows, b, sizes, c, out_dtype=wide, device=device)
+            for b, c in zip((gate, up), biases, strict=True)
+        ]
+        whole = torch.cat(halves, -1)
+        # With K = 0, a product is its epilogue of C.
+        hidden = api.gemm(
+            whole[:, :0].detach(), whole.new_empty(0, whole.shape[1]), whole, **options
+        )
+    results = api.grouped_gemm(hidden, down, sizes, down_bias, out_dtype=wide, device=device)
+    by_token = results[order.argsort()].view(tokens, top_k, x.shape[1])
+    return (by_token * torch.where(is_used, weights, 0)[..., None]).sum(1).to(x.dtype)
 
 
 def group_of_each_row(sizes: Tensor, rows: int) -> Tensor:
@@ -75,7 +110,7 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
         ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in operands))
         ctx.others = [None if isinstance(x, Tensor) else x for x in operands]
         a, b, c, alpha, beta, sizes = operands
-        epilogue = ctx.epilogue and (lambda _: Symbol(ctx.epilogue, []))
+        epilogue = ctx.epilogue and as_function(ctx.epilogue)
         d = _product(a, b, c, sizes, alpha=alpha, beta=beta, epilogue=epilogue, **ctx.options)
         return d if isinstance(d, Tensor) else to_torch(d)
 
@@ -94,10 +129,13 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
             return d if isinstance(d, Tensor) else to_torch(d)
 
         if ctx.epilogue:
-            slope = derivative(ctx.epilogue)
-            gradient = gradient.to(wide) * product(
-                a, b, c, sizes, alpha=alpha, beta=beta, epilogue=lambda _: slope
-            )
+            inputs = (INPUT, UP) if ctx.epilogue.is_gated else (INPUT,)
+            slopes = (as_function(derivative(ctx.epilogue, by)) for by in inputs)
+            halves = [
+                gradient.to(wide) * product(a, b, c, sizes, alpha=alpha, beta=beta, epilogue=x)
+                for x in slopes
+            ]
+            gradient = torch.cat(halves, -1) if ctx.epilogue.is_gated else halves[0]
         # Restore the axes that 1-D operands dropped, so that the gradient is a matrix.
         full = gradient.unsqueeze(-1) if b.ndim == 1 else gradient
         full = full.unsqueeze(-2) if a.ndim == 1 else full

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm.conformance import data
+from anygemm.conformance import check, data
 from anygemm.conformance.cases import ACT_ORDER, Q4_K, Case
-from anygemm.conformance.trial import check
 
 
 @pytest.mark.parametrize("bits", range(2, 9))

@@ -63,6 +63,15 @@ class CpuBackend(Backend):
         key = KernelKey(_each, (self.cpu, work, settings))
         return Launch(key, ceil_div(count, INDICES_PER_TASK), arguments | {"count": count})
 
+    def once(
+        self,
+        work: Callable[..., None],
+        settings: tuple[Any, ...],
+        arguments: Arguments,
+        threads: int,
+    ) -> Launch:
+        return Launch(KernelKey(_once, (self.cpu, work, settings)), 1, arguments)
+
     def quantizer(
         self, conversion: ConversionKind, rule: str | None, matrices: int, arguments: Arguments
     ) -> list[Launch]:
@@ -102,6 +111,12 @@ def _each(cpu: Cpu, work: Callable[..., None], settings: tuple[Any, ...]) -> Ker
         first = block().to(i64) * INDICES_PER_TASK
         with loop(first, minimum(first + INDICES_PER_TASK, argument("count", i64))) as index:
             work(index, *settings)
+    return kernel
+
+
+def _once(cpu: Cpu, work: Callable[..., None], settings: tuple[Any, ...]) -> Kernel:
+    with Kernel(work.__name__, cpu.target) as kernel:
+        work(*settings)
     return kernel
 
 

@@ -41,7 +41,8 @@ def plan(
     assert isinstance(a, Dense) and isinstance(b, Packed)
     copy = Dense.in_workspace(a.shape, a.dtype)
     layout = replace(b.layout, format=replace(b.layout.format, permuted=False))
-    plans = solutions(replace(problem, a=copy, b=replace(b, layout=layout)))
+    up = replace(problem.up, layout=layout) if isinstance(problem.up, Packed) else None
+    plans = solutions(replace(problem, a=copy, b=replace(b, layout=layout), up=up))
     inner = next(x for x in plans if not x.workspace)
     arguments = conversions.arguments_of(a, copy, (problem.m, problem.k)) | b.arguments("b")
     arguments["threads"] = useful_threads(problem, max_threads)

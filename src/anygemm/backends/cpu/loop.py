@@ -16,7 +16,7 @@ from typing import Any, Generic, TypeVar
 from anygemm.backends.cpu import tasks
 from anygemm.backends.cpu.chip import Cpu
 from anygemm.backends.cpu.pack import Pair
-from anygemm.backends.cpu.tasks import NC, PACKING_COST, Config, Microtile, Task, fast_dequants
+from anygemm.backends.cpu.tasks import PACKING_COST, Config, Microtile, Task, fast_dequants
 from anygemm.common.loaders import Loader
 from anygemm.common.scheduler import FALLBACK, Dequants, Gemm, count_tiles
 from anygemm.lang import COLUMNS, Kernel, argument, ceil_div, i32, loop, when
@@ -98,7 +98,7 @@ def _task_shape(problem: Problem, mr: int, threads: int) -> tuple[int, int]:
 
     multiple = MC if isinstance(problem.a, Packed) or problem.sizes else mr
     heights = sides(problem.m, MAX_TASK_ROWS, multiple)
-    return min(product(heights, sides(problem.n, NC, 32)), key=time)
+    return min(product(heights, sides(problem.n, tasks.max_columns(problem), 32)), key=time)
 
 
 def blocked_gemm(
@@ -112,16 +112,18 @@ def blocked_gemm(
         with loop(tile.k_start, task.k_stop, micro.kc) as pc:
             kc = round_up(minimum(tile.k_stop - pc, micro.kc), micro.k_multiple)
             is_first, is_last = pc == tile.k_start, pc + micro.kc >= tile.k_stop
-            micro.pack_b(tile.b, (tile.column, pc), (round_up(task.columns, micro.nr), kc), b)
-            with loop(0, task.rows, MC) as ic:
-                mc = round_up(minimum(task.rows - ic, MC), micro.m_multiple)
-                micro.pack_a(tile.a, (tile.row + ic, pc), (mc, kc), a)
-                # With one block of K, all blocks of A reuse the same accumulators' cache lines.
-                held_at = where(is_first & is_last, 0, ic)
-                with loop(0, task.columns, micro.nr) as jr, loop(0, mc, micro.mr) as ir:
-                    task.prefetch(held_at + ir, jr)
-                    update = partial(task.update, held_at + ir, jr, is_first=is_first)
-                    micro.run(a, b, (ir, jr), (mc, kc), update)
-                with when(is_last), loop(0, mc, micro.mr) as ir:
-                    task.store(ic + ir, held_at + ir)
+            for left, weights in task.passes:
+                micro.pack_b(weights, (tile.column, pc), (round_up(task.columns, micro.nr), kc), b)
+                with loop(0, task.rows, MC) as ic:
+                    mc = round_up(minimum(task.rows - ic, MC), micro.m_multiple)
+                    micro.pack_a(tile.a, (tile.row + ic, pc), (mc, kc), a)
+                    # With one pass over one block of K, all blocks of A reuse the same cache lines.
+                    held_at = where(is_first & is_last & (len(task.passes) == 1), 0, ic)
+                    with loop(0, task.columns, micro.nr) as jr, loop(0, mc, micro.mr) as ir:
+                        task.prefetch(held_at + ir, left + jr)
+                        update = partial(task.update, held_at + ir, left + jr, is_first=is_first)
+                        micro.run(a, b, (ir, jr), (mc, kc), update)
+                    if weights is tile.weights[-1]:
+                        with when(is_last), loop(0, mc, micro.mr) as ir:
+                            task.store(ic + ir, held_at + ir)
     return kernel

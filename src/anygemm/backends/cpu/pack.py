@@ -91,6 +91,7 @@ def _dequantize_tiles(loader: PackedLoader, origin: Pair, size: Pair, buffer: Sc
         decoded = (values for pair in range(tile_k // 2) for values in tile.columns(pair))
         for first in range(0, tile_k, lanes):
             square = (next(decoded).to(buffer.vector) for _ in range(lanes))
+            square = (loader.with_scales_along_k(x, top + row, lanes) for x in square)
             if lanes_lie_along == buffer.axis:
                 for i, values in enumerate(square):
                     buffer.at(*loader.stored(row, column + first + i)).store(values)

@@ -16,7 +16,7 @@ from anygemm.backends.cpu.chip import Cpu
 from anygemm.backends.cpu.dequant import StoredTile
 from anygemm.backends.cpu.isa import CACHE_LINE, prefetch
 from anygemm.backends.cpu.pack import Pair, Scratch, pack
-from anygemm.backends.cpu.tasks import NC, Config, Microtile, Task, fast_dequants
+from anygemm.backends.cpu.tasks import Config, Microtile, Task, fast_dequants
 from anygemm.backends.split_k import SLICE_MULTIPLE
 from anygemm.common.loaders import PackedLoader
 from anygemm.common.scaling import Accumulator
@@ -57,7 +57,10 @@ def plan(cpu: Cpu, problem: Problem, max_threads: int) -> Plan:
     )
     mr, vectors = min(MICROTILES[cpu.registers], key=lambda s: ceil_div(rows, s[0]) * (s[0] + 3))
     # Several tasks a thread even out their speeds; each packs A anew.
-    block_n = min(round_up(ceil_div(problem.n, 1 if threads == 1 else 4 * threads), 64), NC)
+    block_n = min(
+        round_up(ceil_div(problem.n, 1 if threads == 1 else 4 * threads), 64),
+        tasks.max_columns(problem),
+    )
     config = Config(f32.x(lanes), mr, vectors * lanes, KC)
     key = KernelKey(few_rows, (cpu, problem.kind, fast_dequants(problem), config))
     summary = f"{cpu.name}, weights dequantized in registers, {mr} rows at once, {threads} threads"
@@ -80,19 +83,21 @@ def few_rows(cpu: Cpu, kind: ProblemKind, dequants: Dequants, config: Config) ->
         a = Scratch(lambda row, k: scratch + (row * pitch + k), COLUMNS, config.vector)
         shape = BLOCK_M, argument("task_columns", i32)
         task = Task(Gemm(kind, dequants), shape, BLOCK_M, config)
-        tile, b = task.tile, task.tile.b
-        assert isinstance(b, PackedLoader)
-        last = round_up(b.shape[0], PANEL) - lanes
+        tile = task.tile
+        last = round_up(tile.b.shape[0], PANEL) - lanes
         with loop(tile.k_start, task.k_stop, config.kc) as pc:
             kc = round_up(minimum(tile.k_stop - pc, config.kc), layout.tile_k)
             size = round_up(task.rows, config.mr), kc
             pack(tile.a, (tile.row, pc), size, a)
             if uses_sums:
                 _add_up_blocks(a, size, layout)
-            with loop(0, task.columns, config.nr) as j, loop(0, task.rows, config.mr) as i:
-                ns = [minimum(tile.column + j + n, last) for n in range(0, config.nr, lanes)]
-                rows = [a.at(i + r, 0) for r in range(config.mr)]
-                task.update(i, j, _multiply(rows, b, ns, pc, kc, lanes), pc == tile.k_start)
+            for left, b in task.passes:
+                assert isinstance(b, PackedLoader)
+                with loop(0, task.columns, config.nr) as j, loop(0, task.rows, config.mr) as i:
+                    ns = [minimum(tile.column + j + n, last) for n in range(0, config.nr, lanes)]
+                    rows = [a.at(i + r, 0) for r in range(config.mr)]
+                    acc = _multiply(rows, b, ns, pc, kc, lanes)
+                    task.update(i, left + j, acc, pc == tile.k_start)
         with loop(0, task.rows, config.mr) as i:
             task.store(i, held_at=i)
     return kernel

@@ -12,11 +12,13 @@ from anygemm.formats import dtypes
 from anygemm.lang import COLUMNS, Pointer, Type, block, f32, i32, loop, otherwise, shared, u32, when
 from anygemm.lang.values import Index, Value, ceil_div, maximum, minimum, round_up, where
 from anygemm.problem.gemm import Problem
+from anygemm.problem.layout import Exponents
 from anygemm.problem.operand import Packed
 from anygemm.runtime.plan import KernelKey, Launch
 
 NC = 1024
 """The most columns that a task has."""
+UP_COLUMN = NC // 2
 MIN_WORK_PER_THREAD = 1 << 19
 """Handing a thread fewer multiply-adds takes longer than doing them."""
 PACKING_COST = 12
@@ -39,9 +41,19 @@ class Config:
 def fast_dequants(problem: Problem) -> Dequants | None:
     """Gives None if the range check fails or the accumulator is float64: the fallback runs."""
     a, b = (plain_dequant(x.kind, f32) for x in (problem.a, problem.b))
-    pairs = (a, problem.a), (b, problem.b)
-    scales = [(d, x.exponents) for d, x in pairs if d and isinstance(x, Packed) and x.exponents]
+    of_a = [(a, x.exponents) for x in [problem.a] if a and isinstance(x, Packed) and x.exponents]
+    weights = (x for x in (problem.b, problem.up) if isinstance(x, Packed))
+    ranges = [x.exponents for x in weights if x.exponents]
+    scales = of_a + (
+        [(b, Exponents(min(x.low for x in ranges), max(x.high for x in ranges)))]
+        if b and ranges
+        else []
+    )
     return (a, b) if problem.acc_dtype != dtypes.float64 and scales_in_range(scales) else None
+
+
+def max_columns(problem: Problem) -> int:
+    return UP_COLUMN if problem.up else NC
 
 
 def useful_threads(problem: Problem, max_threads: int) -> int:
@@ -58,10 +70,14 @@ def launch(key: KernelKey, problem: Problem, shape: tuple[int, int], threads: in
 
 
 class Task:
-    """The bounds of the running task, and the scratch where its microtiles wait between blocks."""
+    """The bounds of the running task, and the scratch where its microtiles wait between blocks.
+
+    A gated product takes its weights in two passes. Up's microtiles lie `UP_COLUMN` to the right.
+    """
 
     def __init__(self, gemm: Gemm, shape: tuple[Index, Index], max_rows: int, config: Config):
         self.tile = tile = gemm.tile(block(), *shape)
+        self.passes = list(zip((0, UP_COLUMN), tile.weights, strict=False))
         self.rows = minimum(shape[0], tile.stop_row - tile.row)
         self.columns = minimum(shape[1], tile.b.shape[0] - tile.column)
         # An empty K still takes one pass, which gives the epilogue its zeros.
@@ -93,9 +109,10 @@ class Task:
         tile, lanes, nr = self.tile, self._config.vector.length, self._config.nr
         rows, epilogue = minimum(self.rows - row, self._config.mr), tile.epilogue()
         with loop(0, rows) as i, loop(0, self.columns, lanes) as j:
-            x = (self._at(held_at, j - j % nr) + (i * nr + j % nr)).load(lanes)
-            x = x.view(i32) if self._is_integer else x
-            epilogue.store(tile.row + row + i, tile.column + j, x, COLUMNS)
+            starts = (self._at(held_at, left + j - j % nr) for left, _ in self.passes)
+            halves = [(start + (i * nr + j % nr)).load(lanes) for start in starts]
+            halves = [x.view(i32) if self._is_integer else x for x in halves]
+            epilogue.store(tile.row + row + i, tile.column + j, halves, COLUMNS)
 
     def _at(self, row: Index, column: Index) -> Pointer:
         return self._acc + (row // self._config.mr * self._band + column * self._config.mr)

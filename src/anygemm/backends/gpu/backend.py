@@ -11,7 +11,7 @@ from anygemm.backends.gpu import contiguous, generic
 from anygemm.backends.gpu.chip import Gpu
 from anygemm.backends.gpu.driver import Driver
 from anygemm.formats import Format
-from anygemm.lang import Kernel, argument, block, ceil_div, i64, loop, thread
+from anygemm.lang import Kernel, argument, block, ceil_div, i64, loop, round_up, thread
 from anygemm.problem.gemm import Problem
 from anygemm.problem.layout import Layout
 from anygemm.problem.operand import Arguments
@@ -53,6 +53,16 @@ class GpuBackend(Backend):
         blocks = min(ceil_div(count, EACH_THREADS), EACH_BLOCKS * self.gpu.sm_count)
         return Launch(key, blocks, arguments | {"count": count, "stride": blocks * EACH_THREADS})
 
+    def once(
+        self,
+        work: Callable[..., None],
+        settings: tuple[Any, ...],
+        arguments: Arguments,
+        threads: int,
+    ) -> Launch:
+        threads = round_up(threads, self.gpu.target.wave_size)
+        return Launch(KernelKey(_once, (self.gpu, work, settings, threads)), 1, arguments)
+
     def launcher(self, launch: Launch) -> Launcher:
         return self.driver.launcher(launch)
 
@@ -63,4 +73,11 @@ def _each(gpu: Gpu, work: Callable[..., None], settings: tuple[Any, ...]) -> Ker
         first = block().to(i64) * EACH_THREADS + thread()
         with loop(first, argument("count", i64), argument("stride", i64)) as index:
             work(index, *settings)
+    return kernel
+
+
+def _once(gpu: Gpu, work: Callable[..., None], settings: tuple[Any, ...], threads: int) -> Kernel:
+    with Kernel(work.__name__, gpu.target, threads) as kernel:
+        gpu.begin()
+        work(*settings)
     return kernel

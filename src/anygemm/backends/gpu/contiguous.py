@@ -23,7 +23,13 @@ def plans(backend: Backend, problem: Problem) -> Iterator[Plan]:
     """Makes A or B contiguous. The best plan for what is then left may copy the other."""
     dense = (x for x in (problem.a, problem.b) if isinstance(x, Dense))
     x = next((x for x in dense if not x.kind.contiguous and 0 not in x.strides[-2:]), None)
-    if x is None or not problem.k or min(problem.rows_together, problem.n) < MIN_SIDE:
+    is_plain = not problem.a_rows and not (problem.up and x is problem.b)
+    if (
+        x is None
+        or not is_plain
+        or not problem.k
+        or min(problem.rows_together, problem.n) < MIN_SIDE
+    ):
         return
     source, name = x.without_repeats, "A" if x is problem.a else "B"
 

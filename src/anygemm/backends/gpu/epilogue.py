@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import reduce
 from operator import add
 from typing import NamedTuple
@@ -36,10 +37,15 @@ def finish(
     team: Team,
     read: Callable[[Pointer], Value] = lambda place: place.load(VECTOR),
 ) -> None:
-    """Runs the epilogue on a tile, a vector at a time. `read` may add up partial accumulators."""
-    with loop(team.member, acc.shape[0] * acc.shape[1] // VECTOR, team.size) as index:
-        row, column = acc.vector_origin(index, VECTOR)
-        epilogue.store(origin[0] + row, origin[1] + column, read(acc.at(row, column)), acc.axis)
+    """Runs the epilogue on a tile, a vector at a time. `read` may add up partial accumulators.
+
+    A gated product's tile has the gate's columns, and then up's.
+    """
+    width = acc.shape[1] // epilogue.halves
+    with loop(team.member, acc.shape[0] * width // VECTOR, team.size) as index:
+        row, column = replace(acc, shape=(acc.shape[0], width)).vector_origin(index, VECTOR)
+        halves = [read(acc.at(row, column + i * width)) for i in range(epilogue.halves)]
+        epilogue.store(origin[0] + row, origin[1] + column, halves, acc.axis)
 
 
 def finish_in_bands(

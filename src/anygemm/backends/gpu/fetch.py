@@ -73,7 +73,8 @@ def _fetch_frag(
     def store() -> None:
         columns = left + j + frag * layout.frag_step + constant(layout.columns, i32)
         ks = loader.stored(top + i, columns)[1]
-        values = loader.without_padding(loader.values(words.value, scales), ks)
+        values = loader.with_scales_along_k(loader.values(words.value, scales), top + i)
+        values = loader.without_padding(values, ks)
         for at, slots in matrix.runs(j, frag, 16 // values.type.element.size):
             into.at(*loader.stored(i, at)).store(values[slots])
 

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 from anygemm.backends import split_k
@@ -82,7 +83,10 @@ def configs(gpu: Gpu, kind: ProblemKind) -> Iterator[Config]:
 
     for shape in tiling.tile_shapes(gpu, kind, type, block_k, promotes=interval > 0):
         axes = map(tiling.smem_axis, operands)
-        size = sum(tile_bytes(type, (n, block_k), x) for n, x in zip(shape, axes, strict=True))
+        a_size, b_size = (
+            tile_bytes(type, (n, block_k), x) for n, x in zip(shape, axes, strict=True)
+        )
+        size = a_size + b_size * len(kind.weight_names)
         is_deep = all(copies) and 6 * size <= gpu.smem_capacity
         if stages := min(gpu.smem_capacity // size, 3 if is_deep else 2):
             waves = (2, 4) if shape == (128, 128) and gpu.target.wave_size == 32 else (2, 2)
@@ -106,13 +110,15 @@ def _fallback_config(gpu: Gpu, kind: ProblemKind) -> Config:
     return Config(*blocking, f64, waves=(2, 2), unroll_k=2, stages=1, fma_side=2)
 
 
-def can_rebase(gpu: Gpu, problem: Problem) -> bool:
+def can_rebase(gpu: Gpu, problem: Problem, may_gather: bool = False) -> bool:
+    """With `may_gather`, the caller does not reach gathered rows through a buffer."""
     strides: list[int] = []
-    for x in (problem.a, problem.b, problem.d):
+    for x in (problem.a, problem.b, problem.up or problem.b, problem.d):
         strides += (
             x.strides[-2:] if isinstance(x, Dense) else [x.geometry.regions[0].panel // PANEL]
         )
-    is_plain = not problem.is_complex and not problem.kind.is_permuted
+    kind = problem.kind._replace(gathers=False) if may_gather else problem.kind
+    is_plain = not problem.is_complex and not kind.is_permuted
     return gpu.has_buffers and is_plain and all(0 <= s < MAX_STRIDE for s in strides)
 
 
@@ -196,10 +202,12 @@ def _compute_tile(gpu: Gpu, config: Config, tile: Tile) -> None:
     rows = range(0, config.block_m, waves_m * mma_m)
     columns = range(0, config.block_n, waves_n * mma_n)
     multiplies = wave() < waves_m * waves_n  # The fallback may run in a block that has more waves.
-    accs = [{j: Accumulator(mma.accumulator.x(mma.c.slot_count)) for j in columns} for _ in rows]
+    halves, acc_type = tile.halves, mma.accumulator.x(mma.c.slot_count)
+    places = list(product(range(len(halves)), columns))
+    accs = [{place: Accumulator(acc_type) for place in places} for _ in rows]
 
     def accumulate(
-        acc: Accumulator, a: list[Value], b: list[Value], at: tuple[Value, Value, Value]
+        tile: Tile, acc: Accumulator, a: list[Value], b: list[Value], at: tuple[Value, Value, Value]
     ) -> None:
         """An operand's offsets are the scales of a second term, in which its elements are ones."""
         terms: list[tuple[list[Value], list[Value], Loader | None]] = [(a, b, None)]
@@ -213,34 +221,40 @@ def _compute_tile(gpu: Gpu, config: Config, tile: Tile) -> None:
             if config.promotion_interval:
                 acc.promote(partial.value, promotion.of_both(tile, mma.c, *at, offsets=offsets))
 
-    def multiply(a: SmemTile, b: SmemTile, stage_k: Value) -> None:
+    def multiply(a: SmemTile, bs: list[SmemTile], stage_k: Value) -> None:
         interval = config.promotion_interval or mma_k
         with loop(0, block_k, config.unroll_k) as start:
-            a, b = a.corner(wave_row, start), b.corner(wave_column, start)
+            a, bs = a.corner(wave_row, start), [b.corner(wave_column, start) for b in bs]
             for k in range(0, config.unroll_k, interval):
                 ks = range(k, k + interval, mma_k)
                 a_frags = [[gpu.load_fragment(a, mma.a, i, at) for at in ks] for i in rows]
-                for j in columns:
-                    b_frags = [gpu.load_fragment(b, mma.b, j, at) for at in ks]
+                for half, j in places:
+                    b_frags = [gpu.load_fragment(bs[half], mma.b, j, at) for at in ks]
                     for i, line, row_frags in zip(rows, accs, a_frags, strict=True):
                         at = (
                             tile.row + wave_row + i,
                             tile.column + wave_column + j,
                             stage_k + start + k,
                         )
-                        accumulate(line[j], row_frags, b_frags, at)
+                        accumulate(halves[half], line[half, j], row_frags, b_frags, at)
 
     with shared_scope():
         a = SmemTile.allocate(config.type, (config.block_m, block_k), tile.a.axis, stages)
-        b = SmemTile.allocate(config.type, (config.block_n, block_k), tile.b.axis, stages)
+        bs = [
+            SmemTile.allocate(config.type, (config.block_n, block_k), tile.b.axis, stages)
+            for _ in halves
+        ]
         ahead, (a_async, b_async) = max(stages - 1, 1), config.cp_async
         stop = where(tile.k_stop > tile.k_start, tile.k_stop + ahead * block_k, 0)
         with loop(tile.k_start, stop, block_k) as k:
             stage = k // block_k % stages
             pending = fetch(gpu, tile.a, tile.row, k, a.copy(stage), a_async, config.rebases)
-            pending += fetch(gpu, tile.b, tile.column, k, b.copy(stage), b_async, config.rebases)
+            for loader, b in zip(tile.weights, bs, strict=True):
+                pending += fetch(
+                    gpu, loader, tile.column, k, b.copy(stage), b_async, config.rebases
+                )
             with when((k >= tile.k_start + ahead * block_k) & multiplies):
-                a_oldest, b_oldest = (x.copy((stage + 1) % stages) for x in (a, b))
+                a_oldest, *b_oldest = (x.copy((stage + 1) % stages) for x in (a, *bs))
                 multiply(a_oldest, b_oldest, k - ahead * block_k)
             if stages == 1:
                 barrier()  # Every wave must have read the only stage before it is overwritten.
@@ -255,5 +269,13 @@ def _compute_tile(gpu: Gpu, config: Config, tile: Tile) -> None:
     epilogue, origin = tile.epilogue(), (tile.row, tile.column)
     if config.rebases:
         epilogue.d = epilogue.d.rebased(gpu.rebased, *origin)
-    bands = [[(wave_row, wave_column + j, x.value) for j, x in line.items()] for line in accs]
-    finish_in_bands(epilogue, mma.c, bands, origin, (rows.step, config.block_n), multiplies)
+    bands = [
+        [
+            (wave_row, half * config.block_n + wave_column + j, x.value)
+            for (half, j), x in line.items()
+        ]
+        for line in accs
+    ]
+    finish_in_bands(
+        epilogue, mma.c, bands, origin, (rows.step, len(halves) * config.block_n), multiplies
+    )

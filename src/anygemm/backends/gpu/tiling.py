@@ -42,7 +42,7 @@ def tile_shapes(
     is_lean = all(map(_loads_in_few_registers, operands)) and (mma or type == f32)
     if any(len(layout.scale_groups) > 8 for layout in packed):
         largest = (32, 64) if min_m <= 32 else (64, 64)
-    elif is_wide or promotes or kind.is_complex or not is_lean:
+    elif is_wide or promotes or kind.output.is_gated or kind.is_complex or not is_lean:
         largest = 64, 64
     else:  # Two float64 blocks of half the size hide each other's barriers.
         largest = (128, 64) if type == f64 and gpu.target.wave_size == 32 else (128, 128)

@@ -314,11 +314,15 @@ class Wave:
             self.memory.write(addresses, data)
 
     def op_atomic(self, op: Op, address: Array, value: Array) -> Array:
-        if op.operands[0].type.kind == "shared":
-            raise Fault("the simulator has no atomics on shared memory")
         threads = self.active()
         addresses, terms = self.spread(address)[threads][:, 0], self.spread(value)[threads][:, 0]
-        return self.scattered(threads, self.atomic(op.detail, addresses, terms), op.results[0].type)
+        if op.operands[0].type.kind != "shared":
+            found = self.atomic(op.detail, addresses, terms)
+        elif op.detail == "add":
+            found = self.blocks.shared.atomic_add(threads[0], addresses, terms, self.clock)
+        else:
+            raise Fault("the simulator's only atomic on shared memory is add")
+        return self.scattered(threads, found, op.results[0].type)
 
     def atomic(self, operation: str, addresses: Array, terms: Array) -> Array:
         """Updates global memory lane by lane, and gives the bytes that each lane found."""

@@ -138,6 +138,17 @@ class SharedMemory:
         if (region.get(self._data) != data).any():
             raise Fault("race: lanes write different values to one place in shared memory (LDS)")
 
+    def atomic_add(self, blocks: Array, addresses: Array, terms: Array, clock: Array) -> Array:
+        """Gives the bytes that each lane found. Atomics may race with one another."""
+        region = self.region(blocks, addresses, terms.itemsize)
+        if not self._check_writes(region, clock, "atomic add to").all():
+            raise Fault("atomic add to shared memory (LDS) that nothing has written")
+        held, found = self._data.view(terms.dtype), np.empty_like(terms)
+        for i, at in enumerate((blocks * self._pitch + addresses) // terms.itemsize):
+            found[i] = held[at]
+            held[at] += terms[i]
+        return found[:, None].view(np.uint8)
+
     def complete(self, region: Region, wave: int, clock: Array, is_write: bool) -> None:
         """Ends an access that was in flight, now that its wave has waited for it."""
         region.set(self._written_at if is_write else self._read_at[wave], clock[wave])

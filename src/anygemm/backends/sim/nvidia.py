@@ -232,6 +232,20 @@ def _mbarrier_arrive(wave: Wave, op: Op, address: Array, *expected_bytes: Array)
     _Mbarriers.of(wave).signal(wave, blocks, addresses, 1, sum(sizes))
 
 
+def _cp_async_mbarrier_arrive(wave: Wave, op: Op, address: Array) -> None:
+    for group in wave.state.pop("cp.async", []):
+        for region in group:
+            wave.blocks.shared.complete(region, wave.number, wave.clock, is_write=True)
+    _mbarrier_arrive(wave, op, address)
+
+
+def _fence_proxy_async(wave: Wave, op: Op) -> None:
+    """It also covers other waves' writes, if a barrier has told this wave of them."""
+    wave.record(PROXY_FENCE)
+    others = np.arange(len(wave.clock)) != wave.number
+    wave.seen[PROXY_FENCE, others] = wave.clock[others]
+
+
 def _mbarrier_wait(wave: Wave, op: Op, address: Array, parity: Array) -> Waiting:
     blocks, addresses, parities = _per_thread(wave, address, parity)
     barriers, at = _Mbarriers.of(wave), (blocks, addresses // 8)
@@ -319,6 +333,7 @@ MODELS: dict[str, Model] = {
     "mbarrier.init": _mbarrier_init,
     "mbarrier.expect": _mbarrier_arrive,
     "mbarrier.arrive": _mbarrier_arrive,
+    "cp.async.mbarrier.arrive": _cp_async_mbarrier_arrive,
     "mbarrier.wait": _mbarrier_wait,
     "bar.sync": _named_barrier,
     "bar.arrive": _named_barrier_arrive,
@@ -329,7 +344,7 @@ MODELS: dict[str, Model] = {
     "tensor.wait": _wait_group("tensor.store", writes=False),
     "fence_operand": lambda wave, op, x: x,
     "wgmma.fence": _wgmma_fence,
-    "fence.proxy.async": lambda wave, op: wave.record(PROXY_FENCE),
+    "fence.proxy.async": _fence_proxy_async,
     "fence.mbarrier_init": lambda wave, op: wave.record(MBARRIER_INIT_FENCE),
     "griddepcontrol.wait": lambda wave, op: wave.record(PDL_WAIT),
     "griddepcontrol.launch_dependents": _nothing,

@@ -80,7 +80,7 @@ def _instruction(gpu: Gpu, a: Format, b: Format) -> Matrix:
 
 def plans(gpu: Gpu, problem: Problem) -> Iterator[Plan]:
     a, b = problem.a, problem.b
-    if not (isinstance(a, Packed) and isinstance(b, Packed) and supports(gpu, a, b)):
+    if problem.up or not (isinstance(a, Packed) and isinstance(b, Packed) and supports(gpu, a, b)):
         return
     mma, is_wave64 = _instruction(gpu, a.layout.format, b.layout.format), gpu.target.wave_size == 64
     small, large = Config(64, 64, 256, (2, 2)), Config(256, 256 if is_wave64 else 128, 256, (2, 4))

@@ -40,7 +40,9 @@ def supports(gpu: Gpu, problem: Problem) -> bool:
     a, b = problem.a, problem.b
     if not (isinstance(a, Dense) and a.dtype in dtypes.HALVES and isinstance(b, Packed)):
         return False
-    if b.transposed or not (a.kind.aligned and a.kind.axis == COLUMNS and can_rebase(gpu, problem)):
+    if b.transposed or not (
+        a.kind.aligned and a.kind.axis == COLUMNS and can_rebase(gpu, problem, may_gather=True)
+    ):
         return False
     type = PART_TYPES[a.dtype]
     if not isinstance(mma := gpu.matrix_instruction(type), Matrix):
@@ -66,6 +68,12 @@ def wave_k(mma: Matrix) -> int:
 def lane_origin(mma: Matrix) -> tuple[Value, Value]:
     """Gives this lane's row, and where its 32 values start along K."""
     return lane() % PANEL, lane() // PANEL * TILE_K % wave_k(mma)
+
+
+def panels(tile: Tile, first_row: Value, rows: int) -> list[tuple[Tile, PackedLoader, Value]]:
+    """Gives the half of the tile, the weights and the first row of each panel that a wave takes."""
+    found = [(x, x.b) for x in tile.halves if isinstance(x.b, PackedLoader)]
+    return [(half, b, first_row + j) for half, b in found for j in range(0, rows, PANEL)]
 
 
 def load_weights(b: PackedLoader, mma: Matrix, first_row: Value, k: Index) -> tuple[Value, Value]:

@@ -35,11 +35,12 @@ from anygemm.runtime.plan import KernelKey, Plan
 
 WAVES = 4
 WAVE_N = 2 * PANEL
-BLOCK_N = WAVES * WAVE_N
+"""The rows of weights that a wave has. In a gated product, half are the gate's and half up's."""
 
 
 class Config(NamedTuple):
     block_m: int
+    block_n: int
     block_k: int
     stages: int
     mma: Matrix
@@ -54,15 +55,16 @@ def plans(backend: Backend, gpu: Gpu, problem: Problem) -> Iterator[Plan]:
     has_room = weights.folds or gpu.target.wave_size == 64
     block_m, block_k = 128 if problem.rows_together > 64 and has_room else 64, dequant.wave_k(mma)
     stages = min(gpu.smem_capacity // tile_bytes(mma.operand, (block_m, block_k), COLUMNS), 2)
-    config = Config(block_m, block_k, stages, mma)
-    summary = f"weights dequantized in registers, tiles of {block_m} x {BLOCK_N}, on {mma.name}"
+    block_n = WAVES * WAVE_N // len(problem.kind.weight_names)
+    config = Config(block_m, block_n, block_k, stages, mma)
+    summary = f"weights dequantized in registers, tiles of {block_m} x {block_n}, on {mma.name}"
 
     def plan(problem: Problem) -> Plan:
         key = KernelKey(many_rows, (gpu, problem.kind, (None, weights), config))
-        launch = gemm_launch(gpu, key, problem, (block_m, BLOCK_N))
-        return Plan(f"many_rows {block_m}x{BLOCK_N}", summary, (launch,))
+        launch = gemm_launch(gpu, key, problem, (block_m, block_n))
+        return Plan(f"many_rows {block_m}x{block_n}", summary, (launch,))
 
-    if (splits := splits_to_fill(gpu, problem, (block_m, BLOCK_N))) > 1:
+    if (splits := splits_to_fill(gpu, problem, (block_m, block_n))) > 1:
         yield split_k(backend, problem, splits, plan)
     yield plan(problem)
 
@@ -71,42 +73,55 @@ def many_rows(gpu: Gpu, kind: ProblemKind, dequants: Dequants, config: Config) -
     with Kernel("many_rows", gpu.target, WAVES * gpu.target.wave_size) as kernel:
         gemm = Gemm(kind, dequants)
         with range_checked(gpu, gemm):
-            tile, left = gemm.tile(block(), config.block_m, BLOCK_N), wave() * WAVE_N
+            tile, width = (
+                gemm.tile(block(), config.block_m, config.block_n),
+                config.block_n // WAVES,
+            )
             with shared_scope():
-                accs = _main_loop(config, tile, tile.column + left)
-            bands = [[(0, left + j * PANEL, x.value) for j, x in enumerate(line)] for line in accs]
+                accs = _main_loop(
+                    config, tile, dequant.panels(tile, tile.column + wave() * width, width)
+                )
+            lefts = [
+                wave() * width + j // width * config.block_n + j % width
+                for j in range(0, WAVE_N, PANEL)
+            ]
+            bands = [
+                [(0, left, x.value) for left, x in zip(lefts, line, strict=True)] for line in accs
+            ]
             layout, origin = config.mma.c.transposed(), (tile.row, tile.column)
-            finish_in_bands(tile.epilogue(), layout, bands, origin, (PANEL, BLOCK_N))
+            finish_in_bands(tile.epilogue(), layout, bands, origin, (PANEL, WAVES * WAVE_N))
     return kernel
 
 
-def _main_loop(config: Config, tile: Tile, first_column: Value) -> list[list[Accumulator]]:
+def _main_loop(
+    config: Config, tile: Tile, panels: list[tuple[Tile, PackedLoader, Value]]
+) -> list[list[Accumulator]]:
     assert isinstance(tile.b, PackedLoader)
-    (block_m, block_k, stages, mma), layout = config, tile.b.matrix.layout
-    rows, columns = range(0, block_m, PANEL), [first_column + j for j in range(0, WAVE_N, PANEL)]
+    (block_m, _, block_k, stages, mma), layout = config, tile.b.matrix.layout
+    rows = range(0, block_m, PANEL)
     lds = SmemTile.allocate(mma.operand, (block_m, block_k), COLUMNS, stages)
-    accs = [[Accumulator(f32.x(mma.c.slot_count)) for _ in columns] for _ in rows]
+    accs = [[Accumulator(f32.x(mma.c.slot_count)) for _ in panels] for _ in rows]
     per_row = block_k // ALoader.VECTOR
     my_rows = range(0, block_m, current().threads // per_row)
     my_row, my_k = thread() // per_row, thread() % per_row * ALoader.VECTOR
     word_counts = layout.words, len(layout.scale_groups) * len(layout.format.block_planes)
-    previous = [[Variable(0, u32.x(count)) for count in word_counts] for _ in columns]
+    previous = [[Variable(0, u32.x(count)) for count in word_counts] for _ in panels]
 
     stop = where(tile.k_stop > tile.k_start, tile.k_stop + block_k, 0)
     with loop(tile.k_start, stop, block_k) as k:
         a, stage = ALoader(tile, k), k // block_k % stages
         next_a = [a.load(my_row + row, my_k) for row in my_rows]
-        next_b = [dequant.load_weights(tile.b, mma, column, k) for column in columns]
+        next_b = [dequant.load_weights(b, mma, column, k) for _, b, column in panels]
 
         with when(k > tile.k_start):
             values = (dequant.dequantize(tile.b, x.value, scales.value) for x, scales in previous)
-            panels = [x.split(mma.a.slot_count) for x in values]
+            fragments = [x.split(mma.a.slot_count) for x in values]
             mine = lds.copy(stages - 1 - stage).corner(*dequant.lane_origin(mma))
             for row, line in zip(rows, accs, strict=True):
                 a_frags = mine.at(row, 0).load(dequant.TILE_K).split(mma.b.slot_count)
-                for acc, b_frags, column in zip(line, panels, columns, strict=True):
+                for acc, b_frags, (half, _, column) in zip(line, fragments, panels, strict=True):
                     frags = zip(b_frags, a_frags, strict=True)
-                    dequant.accumulate(acc, mma, frags, tile, tile.row + row, column, k - block_k)
+                    dequant.accumulate(acc, mma, frags, half, tile.row + row, column, k - block_k)
 
         if stages == 1:
             barrier()  # Every wave must have read the only stage before it is overwritten.

@@ -16,7 +16,6 @@ from anygemm.backends.amd.isa.matrix import Matrix
 from anygemm.backends.gpu.chip import Gpu
 from anygemm.backends.gpu.epilogue import sum_over_waves
 from anygemm.backends.gpu.generic import gemm_launch, range_checked
-from anygemm.common.loaders import PackedLoader
 from anygemm.common.scaling import Accumulator
 from anygemm.common.scheduler import Dequants, Gemm, count_tiles
 from anygemm.lang import Kernel, block, f32, loop, vector, wave
@@ -42,6 +41,7 @@ def plans(gpu: Gpu, problem: Problem) -> Iterator[Plan]:
         return
     mma, weights = dequant.mma_and_dequant(gpu, problem)
     block_n = 2 * PANEL if count_tiles(problem, BLOCK_M, 2 * PANEL) >= gpu.sm_count else PANEL
+    block_n = PANEL if problem.up else block_n
     key = KernelKey(few_rows, (gpu, problem.kind, (None, weights), Config(block_n, mma)))
     summary = f"weights dequantized in registers, K over {WAVES} waves, on {mma.name}"
     yield Plan("few_rows", summary, (gemm_launch(gpu, key, problem, (BLOCK_M, block_n)),))
@@ -53,18 +53,17 @@ def few_rows(gpu: Gpu, kind: ProblemKind, dequants: Dequants, config: Config) ->
         gemm = Gemm(kind, dequants)
         with range_checked(gpu, gemm):
             tile = gemm.tile(block(), BLOCK_M, config.block_n)
-            assert isinstance(tile.b, PackedLoader)
-            columns = [tile.column + j for j in range(0, config.block_n, PANEL)]
-            accs = [Accumulator(f32.x(mma.c.slot_count)) for _ in columns]
+            panels = dequant.panels(tile, tile.column, config.block_n)
+            accs = [Accumulator(f32.x(mma.c.slot_count)) for _ in panels]
             row, lane_k = dequant.lane_origin(mma)
             with loop(tile.k_start + wave() * wave_k, tile.k_stop, WAVES * wave_k) as k:
-                loaded = [dequant.load_weights(tile.b, mma, column, k) for column in columns]
+                loaded = [dequant.load_weights(b, mma, column, k) for _, b, column in panels]
                 a, starts = ALoader(tile, k), range(0, dequant.TILE_K, ALoader.VECTOR)
                 a_values = vector([a.load(row, lane_k + start) for start in starts])
-                for acc, weights, column in zip(accs, loaded, columns, strict=True):
-                    b_frags = dequant.dequantize(tile.b, *weights).split(mma.a.slot_count)
+                for acc, weights, (half, b, column) in zip(accs, loaded, panels, strict=True):
+                    b_frags = dequant.dequantize(b, *weights).split(mma.a.slot_count)
                     frags = zip(b_frags, a_values.split(mma.b.slot_count), strict=True)
-                    dequant.accumulate(acc, mma, frags, tile, tile.row, column, k)
+                    dequant.accumulate(acc, mma, frags, half, tile.row, column, k)
             totals = [[acc.value for acc in accs]]
             sum_over_waves(tile.epilogue(), mma.c.transposed(), totals, (tile.row, tile.column))
     return kernel

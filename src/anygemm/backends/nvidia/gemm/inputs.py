@@ -65,8 +65,10 @@ class Inputs:
             and (may_gather or not gathers)
         ):
             may_be_m_major = not k_major and type.size == 2 and problem.m >= 64
-            if a.kind.axis == COLUMNS or may_be_m_major:
+            if a.kind.axis == COLUMNS or (may_be_m_major and not problem.a_rows):
                 return cls(backend, problem, type, a)
+        if problem.a_rows:
+            return None
 
         a = a.without_repeats
         padded = Dense.in_workspace((*a.shape[:-1], round_up(problem.k, 16)), type.dtype)

@@ -57,6 +57,7 @@ from anygemm.lang.types import Type, bf16, f32, i32, u8
 from anygemm.lang.values import (
     Index,
     Value,
+    as_value,
     ceil_div,
     clamp,
     constant,
@@ -76,6 +77,7 @@ _PREFETCHED_BYTES = 16 << 20
 class Config(NamedTuple):
     block_m: int
     block_n: int
+    """Rows of weights. In a gated product, half are the gate's and half are up's."""
     warps: int
     stages: int
     prefetch: int = 0
@@ -122,14 +124,15 @@ def kernel(
         if config.blocks_per_sm:
             with shared_scope():  # This is unused, but leaves no room for one more block.
                 shared(u8, gpu.smem_capacity // (per_sm + 1) + 1)
+        shape = config.block_m, config.block_n // len(kind.weight_names)
         pdl.launch_dependents()
         if config.prefetch and kind.output.alpha is None:
-            _prefetch(Gemm(kind, FALLBACK).tile(block(), config.block_m, config.block_n), config)
+            _prefetch(Gemm(kind, FALLBACK).tile(block(), *shape), config)
         pdl.wait()
         gemm = Gemm(kind, dequants)
         with range_checked(gpu, gemm):
-            tile = gemm.tile(block(), config.block_m, config.block_n)
-            x = DenseMatrix.declare("x", x_kind, (tile.stop_row, gemm.k), tile.batch)
+            tile = gemm.tile(block(), *shape)
+            x = gemm.gathered(DenseMatrix.declare("x", x_kind, (tile.stop_row, gemm.k), tile.batch))
             with when(tile.row < tile.stop_row):
                 with shared_scope():
                     acc = _mainloop(tile, x, type, config, promotion.interval(kind, dequants))
@@ -188,8 +191,12 @@ def _load_stage(tile: Tile, x: DenseMatrix, config: Config, k: Value, stage: _St
     assert isinstance(tile.b, PackedLoader)
     matrix, layout = tile.b.matrix, tile.b.matrix.layout
     with when(k < tile.k_stop):
-        for panel, row in enumerate(_panel_rows(tile, config)):
-            target, source = stage.codes.advance(panel * layout.tile_bytes), matrix.tile(row, k)
+        for panel in range(config.panels):
+            weights, row = _panel(tile, config, panel)
+            target, source = (
+                stage.codes.advance(panel * layout.tile_bytes),
+                weights.matrix.tile(row, k),
+            )
             for first in range(0, layout.tile_bytes, 32 * 16):
                 at = first + lane() * 16
                 with when(at < layout.tile_bytes):
@@ -200,8 +207,8 @@ def _load_stage(tile: Tile, x: DenseMatrix, config: Config, k: Value, stage: _St
             chunks = size // 16
             for first in range(0, config.panels * chunks, 32):
                 number, at = (first + lane()) // chunks, (first + lane()) % chunks * 16
-                row = minimum(tile.column + number * PANEL, _last_panel(tile))
-                scales = pieces_in_global(matrix, row, 0)[plane]
+                weights, row = _panel(tile, config, number)
+                scales = pieces_in_global(weights.matrix, row, 0)[plane]
                 target = pieces[plane].advance((first + lane()) * 16)
                 with when(number < config.panels):
                     sm80.cp_async(target, scales.advance(k // span * size + at), 16)
@@ -260,10 +267,11 @@ def _multiply_stage(
         sums_of_x = [
             multiply(lambda _: ones, steps, [y.partial() for y in acc[0]]) for steps in blocks
         ]
-    for panel, (n, totals) in enumerate(zip(_panel_rows(tile, config), acc, strict=True)):
-        scales = TileScales(tile.b, stage.pieces(layout, config.panels, panel), n, k)
+    for panel, totals in enumerate(acc):
+        loader, row = _panel(tile, config, panel)
+        scales = TileScales(loader, stage.pieces(layout, config.panels, panel), row, k)
         weights = WeightTile.from_shared(
-            tile.b, stage.codes.advance(panel * layout.tile_bytes), scales
+            loader, stage.codes.advance(panel * layout.tile_bytes), scales
         )
         for number, steps in enumerate(blocks):
             sums = multiply(weights.fragment, steps, [y.partial(bool(interval)) for y in totals])
@@ -287,10 +295,9 @@ def _x_fragments(tile: Tile, config: Config, held: SmemTile, first_row: int) -> 
 
 
 def _prefetch(tile: Tile, config: Config) -> None:
-    assert isinstance(tile.b, PackedLoader)
-    matrix, layout = tile.b.matrix, tile.b.matrix.layout
-    row = tile.column + thread() * PANEL
-    with when((thread() < config.panels) & (row < matrix.shape[0])):
+    weights, row = _panel(tile, config, thread())
+    matrix, layout = weights.matrix, weights.matrix.layout
+    with when(thread() < config.panels):
         tiles = minimum(ceil_div(matrix.shape[1], TILE_K), config.prefetch)
         sm80.prefetch(header("b"), HEADER_BYTES)
         sm80.prefetch(matrix.tile(row, 0), tiles * layout.tile_bytes)
@@ -311,15 +318,13 @@ def _entry_bytes(layout: Layout) -> int:
     return sum(stream.size for stream in _streams(layout))
 
 
-def _last_panel(tile: Tile) -> Value:
-    return (tile.b.shape[0] - 1) // PANEL * PANEL
-
-
-def _panel_rows(tile: Tile, config: Config) -> list[Value]:
-    """Gives the first row of each of the block's panels. Panels past the last repeat it."""
-    return [
-        minimum(tile.column + panel * PANEL, _last_panel(tile)) for panel in range(config.panels)
-    ]
+def _panel(tile: Tile, config: Config, number: Index) -> tuple[PackedLoader, Value]:
+    """Gives the weights and the first row of a block's panel. Any past N repeat the last."""
+    each = config.panels // len(tile.weights)
+    weights = tile.half(as_value(number >= each)).b
+    assert isinstance(weights, PackedLoader)
+    row = tile.column + (number % each if len(tile.weights) > 1 else number) * PANEL
+    return weights, minimum(row, (weights.shape[0] - 1) // PANEL * PANEL)
 
 
 # Preconditions and plans
@@ -359,9 +364,12 @@ def plans(backend: GpuBackend, problem: Problem) -> Iterator[Plan]:
         # In float16, promotion costs less than folding E8M0 scales, and has room for any.
         is_wide = b.layout.format.scale.mantissa_bits == 0 and constant_run(b.kind) % 32 == 0
         dequants = inputs.dequants(may_fold=inputs.type == bf16 or not is_wide)
+        columns = config.block_n // len(problem.kind.weight_names)
         key = KernelKey(kernel, (gpu, problem.kind, inputs.x_kind, dequants, config))
-        launch = gemm_launch(gpu, key, problem, config[:2], **inputs.x.arguments("x"))
-        split = f"{config.block_n} columns a block, K over {config.warps} warps"
+        launch = gemm_launch(
+            gpu, key, problem, (config.block_m, columns), **inputs.x.arguments("x")
+        )
+        split = f"{columns} columns a block, K over {config.warps} warps"
         yield inputs.plan("few_rows", f"mma.sync in {inputs.type}, {split}", launch)
 
 
@@ -375,14 +383,17 @@ def _config(gpu: Gpu, problem: Problem, layout: Layout, held: tuple[int, int]) -
     if isinstance(problem.a, Packed) and problem.m > block_m:
         block_m = 16
     total, half = int(count_tiles(problem, block_m, PANEL)), gpu.smem_capacity // 2 - RESERVED_SMEM
-    most = _most_panels(layout, block_m, half, held)
+    halves = len(problem.kind.weight_names)
+    most = max(_most_panels(layout, block_m, half, held) // halves, 1)
     if blocks := next((n for n in (1, 2, 4) if total <= n * most * gpu.sm_count), 0):
-        panels, per_sm = ceil_div(total, blocks * gpu.sm_count), min(blocks, 2)
+        panels, per_sm = halves * ceil_div(total, blocks * gpu.sm_count), min(blocks, 2)
         most_warps = _warps_per_sm(layout, block_m, panels, per_sm) // per_sm
     else:
-        panels, per_sm, most_warps = min(most, 4), 0, 4
+        panels, per_sm, most_warps = min(most * halves, 4), 0, 4
 
-    prefetch = 0 if problem.sizes else min(_PREFETCHED_BYTES // (total * layout.tile_bytes), 32)
+    prefetch = (
+        0 if problem.sizes else min(_PREFETCHED_BYTES // (total * halves * layout.tile_bytes), 32)
+    )
     room = gpu.smem_capacity if per_sm == 1 else half
     sizes = product((most_warps, min(most_warps, 8), 4), (3, 2) if panels <= 4 else (2,))
     configs = (Config(block_m, panels * PANEL, *size, prefetch, per_sm, held) for size in sizes)

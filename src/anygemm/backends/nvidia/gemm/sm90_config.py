@@ -23,6 +23,22 @@ class Config(NamedTuple):
     blocks_per_sm: int = 1
     ping_pong: bool = False
     """Whether the consumers take turns to issue MMAs, so that they never rescale together."""
+    halves: int = 1
+    """In a gated product this is 2: one consumer has the gate's weights, and the other has up's."""
+    gathers: bool = False
+    """Whether all the producer's threads gather the rows of x by `cp.async`, in place of TMA."""
+    row_step: int = 0
+    """If this is not 0, a tile's MMAs are only as tall as its rows, rounded up to this."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The rows and columns of D's tile."""
+        return self.block_m, self.block_n // self.halves
+
+    @property
+    def producer_threads(self) -> int:
+        """A lone block's producer is a whole warpgroup, so that it can give up its registers."""
+        return WARPGROUP if self.blocks_per_sm == 1 else 32
 
     @property
     def mma_tiles(self) -> int:
@@ -31,5 +47,4 @@ class Config(NamedTuple):
 
     @property
     def threads(self) -> int:
-        """A lone block's producer is a whole warpgroup, so that it can give up its registers."""
-        return self.consumers * WARPGROUP + (WARPGROUP if self.blocks_per_sm == 1 else 32)
+        return self.consumers * WARPGROUP + self.producer_threads

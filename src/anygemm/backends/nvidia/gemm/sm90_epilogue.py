@@ -1,12 +1,14 @@
 """Hopper's epilogue. `wgmma` leaves D's tile transposed, so every way goes through smem.
 
-A plain 16-bit D is finished in registers and leaves by `stmatrix` and TMA stores. A cluster that
-split K adds its accumulators through distributed shared memory. Any other D is written by threads.
+A 16-bit D is finished in registers and leaves by `stmatrix` and TMA stores, or by plain copies
+where a group ends within the tile. A cluster that split K adds its accumulators through distributed
+shared memory. Any other D is written by threads.
 """
 
 from __future__ import annotations
 
 import math
+from contextlib import nullcontext
 from functools import reduce
 from itertools import product
 from operator import add
@@ -19,7 +21,7 @@ from anygemm.backends.nvidia.gemm.sm90_loads import batch_coordinates, dense_map
 from anygemm.backends.nvidia.ptx import tma, wgmma
 from anygemm.backends.nvidia.ptx.tma import SWIZZLE_BYTES
 from anygemm.backends.nvidia.ptx.wgmma import MMA_M, WARPGROUP
-from anygemm.common.epilogue import Epilogue
+from anygemm.common.epilogue import Epilogue, Terms
 from anygemm.common.loaders import PackedLoader
 from anygemm.common.scheduler import Tile
 from anygemm.formats import dtypes
@@ -27,13 +29,16 @@ from anygemm.lang.control import loop, when
 from anygemm.lang.layouts import COLUMNS, LaneLayout, Mode
 from anygemm.lang.memory import Pointer, shared
 from anygemm.lang.threads import block, lane, thread, wave
-from anygemm.lang.types import f32, u8, u32
-from anygemm.lang.values import Value, vector
+from anygemm.lang.types import f32, u8, u16, u32
+from anygemm.lang.values import Value, as_value, minimum, vector, where
 from anygemm.problem.gemm import Problem
 from anygemm.problem.operand import Arguments, Packed
 
 SUBTILE_M = 32
 """The rows that pass through shared memory at a time, when threads write D."""
+_MAX_UNROLLED_NODES = 32
+_BOTH_CONSUMERS = 3
+"""A named barrier that two consumers do not use on their own."""
 Origin = tuple[Value, Value]
 
 
@@ -44,7 +49,12 @@ def tma_store_m(problem: Problem, config: Config) -> int:
         isinstance(x, Packed) and x.transposed and x.layout.format.permuted
         for x in (problem.a, problem.b)
     )
-    is_plain = not (problem.sizes or scatters) and (epilogue is None or epilogue.name == "relu")
+    # Finishing in registers repeats the epilogue's code for every accumulator.
+    is_plain = not scatters and (
+        epilogue is None or len(set(epilogue.walk())) <= _MAX_UNROLLED_NODES
+    )
+    is_plain &= d.kind.axis == COLUMNS or not (problem.sizes or problem.up)
+    is_plain &= not (isinstance(problem.a, Packed) and problem.a.layout.format.scales_rows)
     is_bias = c is None or (
         c.strides[-2] == 0
         and c.dtype in (*dtypes.HALVES, dtypes.float32)
@@ -55,18 +65,20 @@ def tma_store_m(problem: Problem, config: Config) -> int:
     suits = is_plain and is_bias and is_16_bit and d.kind.aligned and suits_tma(d)
     if not suits or config.cluster_k > 1 or config.block_m < 64:
         return 0
+    if config.halves > 1:
+        return config.block_m // 2
     # The tallest tiles leave in parts, which saves the room for a stage.
     return config.block_m if config.block_m < 192 else math.gcd(config.block_m, 128)
 
 
 def smem_bytes(problem: Problem, config: Config) -> int:
-    axis = COLUMNS if problem.sizes else problem.d.kind.axis
+    axis = COLUMNS if problem.sizes or problem.up else problem.d.kind.axis
     if config.cluster_k > 1:
         return tile_bytes(f32, (config.block_m, config.block_n), axis)
     if config.tma_store_m:
         return config.tma_store_m * config.block_n * 2
-    subtile = min(config.block_m, SUBTILE_M), config.block_n // config.consumers
-    return config.consumers * tile_bytes(f32, subtile, axis)
+    teams = config.consumers // config.halves
+    return teams * tile_bytes(f32, (min(config.block_m, SUBTILE_M), config.block_n // teams), axis)
 
 
 def maps(problem: Problem, config: Config) -> Arguments:
@@ -83,10 +95,12 @@ def store(config: Config, tile: Tile, acc: list[Value]) -> None:
     )
     if config.cluster_k > 1:
         _over_cluster(epilogue, acc, origin, config.consumers, config.cluster_k)
-    elif config.tma_store_m:
-        _by_tma(epilogue, acc, origin, config.consumers, config.tma_store_m, tile.batch)
-    else:
-        _by_threads(epilogue, acc, origin, config.consumers)
+        return
+    with when((tile.row < tile.stop_row) | (not tile.is_grouped)):
+        if config.tma_store_m:
+            _by_tma(epilogue, acc, origin, config, tile.batch)
+        else:
+            _by_threads(epilogue, acc, origin, config.consumers)
 
 
 def drain(config: Config) -> None:
@@ -98,19 +112,25 @@ def drain(config: Config) -> None:
 
 
 def _by_threads(epilogue: Epilogue, acc: list[Value], origin: Origin, consumers: int) -> None:
-    rows, consumer = 2 * len(acc[0]), wave() // 4
-    subtile_m, width = min(rows, SUBTILE_M), len(acc) * MMA_M
-    smem = SmemTile.allocate(
-        acc[0].type.element, (subtile_m, width), epilogue.axis, consumers
-    ).copy(consumer)
-    with loop(0, rows, subtile_m) as first:
-        tma.named_barrier(1 + consumer, WARPGROUP)
+    """A team is one consumer, or else the two that have a gated product's halves."""
+    rows, halves, width = 2 * len(acc[0]), epilogue.halves, len(acc) * MMA_M
+    subtile_m, team, threads = min(rows, SUBTILE_M), wave() // 4 // halves, halves * WARPGROUP
+    shape = subtile_m, halves * width
+    smem = SmemTile.allocate(acc[0].type.element, shape, epilogue.axis, consumers // halves).copy(
+        team
+    )
+    with loop(0, minimum(rows, epilogue.shape[0] - origin[0]), subtile_m) as first:
+        tma.named_barrier(1 + team, threads)
         for i in range(rows // subtile_m):
             with when(first == i * subtile_m):
-                _to_smem(smem, [mma_tile.split(subtile_m // 2)[i] for mma_tile in acc], 0)
-        tma.named_barrier(1 + consumer, WARPGROUP)
-        corner = origin[0] + first, origin[1] + consumer * width
-        finish(epilogue, smem, corner, Team(WARPGROUP, thread() % WARPGROUP))
+                _to_smem(
+                    smem,
+                    [mma_tile.split(subtile_m // 2)[i] for mma_tile in acc],
+                    wave() // 4 % halves * width,
+                )
+        tma.named_barrier(1 + team, threads)
+        corner = origin[0] + first, origin[1] + team * width
+        finish(epilogue, smem, corner, Team(threads, thread() % threads))
 
 
 def _over_cluster(
@@ -135,39 +155,46 @@ def _over_cluster(
 
 
 def _by_tma(
-    epilogue: Epilogue,
-    acc: list[Value],
-    origin: Origin,
-    consumers: int,
-    subtile_m: int,
-    batch: list[Value],
+    epilogue: Epilogue, acc: list[Value], origin: Origin, config: Config, batch: list[Value]
 ) -> None:
     """The stores run on during the next tile's main loop."""
-    consumer, size, by_rows = wave() // 4, subtile_m * SWIZZLE_BYTES, epilogue.axis == COLUMNS
-    smem = shared(u8, consumers * len(acc) * size, align=1024).advance(consumer * len(acc) * size)
-    lefts = [origin[1] + (consumer * len(acc) + mma_tile) * MMA_M for mma_tile in range(len(acc))]
-    biases = [_bias(epilogue, left + wave() % 4 * 16 + lane() // 4) for left in lefts]
-    is_leader = thread() % WARPGROUP == 0
+    consumer, subtile_m, by_rows = wave() // 4, config.tma_store_m, epilogue.axis == COLUMNS
+    size = subtile_m * SWIZZLE_BYTES
+    every = shared(u8, config.consumers * len(acc) * size, align=1024)
+    smem, is_leader = every.advance(consumer * len(acc) * size), thread() % WARPGROUP == 0
+    if epilogue.halves > 1:
+        tiles = _exchanged(acc, smem, every.advance((1 - consumer) * len(acc) * size), is_leader)
+        origin = origin[0] + consumer * subtile_m, origin[1]
+    else:
+        tiles, origin = [[x] for x in acc], (origin[0], origin[1] + consumer * len(acc) * MMA_M)
+    lefts = [origin[1] + mma_tile * MMA_M for mma_tile in range(len(acc))]
+    terms = [_column_terms(epilogue, left + wave() % 4 * 16 + lane() // 4) for left in lefts]
     lines = Mode(8, rows=1) if by_rows else Mode(8, columns=1)
     i, j = LaneLayout((lines, Mode(2, columns=8), Mode(2, rows=8)), ()).origin(lane())
     j += wave() % 4 * 16
 
-    for top in range(0, 2 * len(acc[0]), subtile_m):
+    for top in range(0, 2 * len(tiles[0][0]), subtile_m):
         with when(is_leader):
             tma.wait_for_stores()
         tma.named_barrier(1 + consumer, WARPGROUP)
-        for mma_tile, (values, bias) in enumerate(zip(acc, biases, strict=True)):
+        for mma_tile, (halves, of_tile) in enumerate(zip(tiles, terms, strict=True)):
             for row in range(0, subtile_m, 16):
                 first = (top + row) // 2
-                bits = epilogue.finished(values[first : first + 8], bias)
                 if by_rows:
                     at = _swizzled(i, j) + row * SWIZZLE_BYTES
                 else:
                     at = _swizzled(j, i + row % MMA_M) + row // MMA_M * MMA_M * SWIZZLE_BYTES
-                tma.stmatrix(smem.advance(mma_tile * size + at), bits.view(u32), by_rows)
+                with (
+                    when(origin[0] + top + row < epilogue.shape[0])
+                    if epilogue.group
+                    else nullcontext()
+                ):
+                    bits = epilogue.finished([x[first : first + 8] for x in halves], of_tile)
+                    tma.stmatrix(smem.advance(mma_tile * size + at), bits.view(u32), by_rows)
         tma.fence_proxy_async()
         tma.named_barrier(1 + consumer, WARPGROUP)
-        with when(is_leader):
+        is_whole = _is_in_group(epilogue, origin[0] + top, subtile_m)
+        with when(is_leader & is_whole):
             for (mma_tile, left), row in product(
                 enumerate(lefts), range(0, subtile_m, subtile_m if by_rows else MMA_M)
             ):
@@ -176,15 +203,74 @@ def _by_tma(
                 tma.store(
                     source, tma.tensor_map("d_map"), corner + batch_coordinates("d_map", batch)
                 )
+        for mma_tile, left in enumerate(lefts) if epilogue.group else ():
+            with when(~is_whole):
+                _copy_out(
+                    epilogue, smem.advance(mma_tile * size), (origin[0] + top, left), subtile_m
+                )
+
+
+def _exchanged(
+    acc: list[Value], mine: Pointer, theirs: Pointer, is_leader: Value
+) -> list[list[Value]]:
+    """Gives each MMA tile's gate and up: consumer 0 gets the upper rows, and consumer 1 the lower.
+
+    Each sends the half that it does not keep to the other's staging area, in two rounds.
+    """
+    is_up, length = wave() >= 4, len(acc[0]) // 2
+    kept = [where(is_up, x[length:], x[:length]) for x in acc]
+    sent = vector([where(is_up, x[:length], x[length:]) for x in acc])
+    received = []
+    with when(is_leader):
+        tma.wait_for_stores()
+    for some in sent.split(len(sent) // 2):
+        places = [4 * (i * WARPGROUP + thread() % WARPGROUP) for i in range(len(some) // 4)]
+        tma.named_barrier(_BOTH_CONSUMERS, 2 * WARPGROUP)
+        for place, four in zip(places, some.split(4), strict=True):
+            theirs.cast(f32)[place] = four
+        tma.named_barrier(_BOTH_CONSUMERS, 2 * WARPGROUP)
+        received += [(mine.cast(f32) + place).load(4) for place in places]
+    pairs = zip(kept, vector(received).split(length), strict=True)
+    return [[where(is_up, other, own), where(is_up, own, other)] for own, other in pairs]
+
+
+def _is_in_group(epilogue: Epilogue, row: Value, rows: int) -> Value:
+    """Whether TMA may write all these rows. It clips them only at the edge of D."""
+    if epilogue.group is None:
+        return as_value(True)
+    return (
+        (epilogue.group.first <= row)
+        & (row + rows <= epilogue.shape[0])
+        & ~epilogue.group.are_spare
+    )
+
+
+def _copy_out(epilogue: Epilogue, staged: Pointer, origin: Origin, rows: int) -> None:
+    member = thread() % WARPGROUP
+    with loop(member // 8, minimum(rows, epilogue.shape[0] - origin[0]), WARPGROUP // 8) as row:
+        bits = staged.advance(_swizzled(row, member % 8 * 8)).cast(u16).load(8)
+        epilogue.store_finished(origin[0] + row, origin[1] + member % 8 * 8, bits, COLUMNS)
 
 
 def _swizzled(line: Value, element: Value) -> Value:
     return line * SWIZZLE_BYTES + (element // 8 ^ line % 8) * 16
 
 
-def _bias(epilogue: Epilogue, column: Value) -> Value | None:
-    near, far = (epilogue.addend(0, column + offset, 1, COLUMNS) for offset in (0, 8))
-    return None if near is None or far is None else vector([near, near, far, far] * 2)
+def _column_terms(epilogue: Epilogue, column: Value) -> list[Terms]:
+    """Of every four accumulator slots, 0 and 1 are in this column, and 2 and 3 are 8 further."""
+
+    def by_slot(near: Value, far: Value) -> Value:
+        return near if near is far else vector([near, near, far, far] * 2)
+
+    pairs = zip(*(epilogue.terms(0, column + offset, 1, COLUMNS) for offset in (0, 8)), strict=True)
+    return [
+        Terms(
+            by_slot(x.factor, y.factor),
+            list(map(by_slot, x.parts, y.parts)),
+            None if x.addend is None or y.addend is None else by_slot(x.addend, y.addend),
+        )
+        for x, y in pairs
+    ]
 
 
 def _to_smem(smem: SmemTile, acc: list[Value], left: Value | int) -> None:

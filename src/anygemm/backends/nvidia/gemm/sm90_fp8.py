@@ -215,7 +215,7 @@ def supports(problem: Problem) -> tuple[Dequant, Dequant] | None:
     if not (isinstance(a, Packed) and isinstance(b, Packed)) or a.transposed or b.transposed:
         return None
     of_a, of_b = _dequant(a.layout.format), _dequant(b.layout.format)
-    is_plain = problem.d.dtype in dtypes.HALVES and not problem.sizes
+    is_plain = problem.d.dtype in dtypes.HALVES and not (problem.sizes or problem.up)
     if not (of_a and of_b and is_plain and tma_can_load(a) and tma_can_load(b)):
         return None
     if of_a.folds:

@@ -3,17 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from anygemm.arrays import VECTOR_BYTES
 from anygemm.backends.nvidia.dequant.layout import TILE_K
 from anygemm.backends.nvidia.dequant.scales import Stream
-from anygemm.backends.nvidia.ptx import tma
+from anygemm.backends.nvidia.ptx import sm80, tma
 from anygemm.backends.nvidia.ptx.tma import SWIZZLE_BYTES, TensorMap
-from anygemm.backends.nvidia.ptx.wgmma import SmemDescriptor
+from anygemm.backends.nvidia.ptx.wgmma import SmemDescriptor, fence_operand
+from anygemm.common.dense import DenseMatrix
 from anygemm.formats.format import Plane
-from anygemm.lang import COLUMNS, Index, Pointer, Value, argument, ceil_div, i32, round_up
+from anygemm.lang import (
+    COLUMNS,
+    ROWS,
+    Index,
+    Pointer,
+    Value,
+    argument,
+    ceil_div,
+    i32,
+    minimum,
+    round_up,
+    where,
+)
+from anygemm.lang.values import clamp
 from anygemm.problem.dynamic import is_multiple
 from anygemm.problem.layout import PANEL
 from anygemm.problem.operand import Arguments, Dense, DenseKind, Operand, Packed, PackedKind
@@ -100,6 +114,33 @@ class DenseStage:
         step = 32 if self.k_major else 16 * SWIZZLE_BYTES
         lines = range(0, self.size, self.rows * SWIZZLE_BYTES)
         return [first.advance(line + i * step) for line in lines for i in range(4)]
+
+
+class GatheredRows:
+    """Copies a tile's rows of x from where they lie into a `DenseStage`, 16 bytes to a thread."""
+
+    def __init__(
+        self, stage: DenseStage, x: DenseMatrix, first_row: Value, member: Value, threads: int
+    ) -> None:
+        self._stage, self._x, self._member = stage, replace(x, permutations={}), member
+        self._lines = range(0, stage.rows, threads // 8)
+        rows = [first_row + line + member // 8 for line in self._lines]
+        self._sources = [x.permutations[ROWS][minimum(row, x.shape[0] - 1)] for row in rows]
+        self._rows_left = x.shape[0] - rows[0]
+
+    def load(self, stage: Pointer, k: Value) -> None:
+        """Rows past the group's last are zeros, which read nothing."""
+        line, chunk = self._member // 8, self._member % 8
+        for atom in range(self._stage.block_k * 2 // SWIZZLE_BYTES):
+            column = k + (atom * SWIZZLE_BYTES + chunk * 16) // 2
+            size = clamp((self._x.shape[1] - column) * 2, 0, 16)
+            for first, source in zip(self._lines, self._sources, strict=True):
+                at = (atom * self._stage.rows + first + line) * SWIZZLE_BYTES + (
+                    chunk ^ (first + line) % 8
+                ) * 16
+                # If they were hoisted, the rows' addresses would not fit the producer's registers.
+                place = self._x.at(fence_operand(source), column)
+                sm80.cp_async(stage.advance(at), place, where(first < self._rows_left, size, 0))
 
 
 @dataclass(frozen=True)

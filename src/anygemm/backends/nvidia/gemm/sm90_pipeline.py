@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -21,7 +22,12 @@ from anygemm.backends.nvidia.dequant.layout import TILE_K
 from anygemm.backends.nvidia.dequant.scales import TileScales
 from anygemm.backends.nvidia.gemm import sm90_epilogue
 from anygemm.backends.nvidia.gemm.sm90_config import Config
-from anygemm.backends.nvidia.gemm.sm90_loads import DenseStage, OperandStage, PackedStage
+from anygemm.backends.nvidia.gemm.sm90_loads import (
+    DenseStage,
+    GatheredRows,
+    OperandStage,
+    PackedStage,
+)
 from anygemm.backends.nvidia.ptx import pdl, sm80, tma, wgmma
 from anygemm.backends.nvidia.ptx.tma import Mbarriers
 from anygemm.backends.nvidia.ptx.wgmma import MMA_M, WARPGROUP
@@ -56,28 +62,32 @@ class Pipeline:
 
     def __init__(self, config: Config, x: OperandStage, b: OperandStage) -> None:
         self.config, self.x, self.b = config, x, b
+        self._halves = halves_of(b, config)
         self._full, self._empty = (Mbarriers.allocate(config.stages) for _ in range(2))
         self.stage, self._phase = Variable(0), Variable(0)
         pdl.launch_dependents()
         with when(thread() < config.stages):
-            self._full.init(thread(), 1)
+            self._full.init(thread(), 1 + config.gathers * config.producer_threads)
             self._empty.init(thread(), 4 * config.consumers)
             tma.fence_mbarrier_init()
         with when(thread() == config.consumers * WARPGROUP):
-            x.prefetch_maps()
-            b.prefetch_maps()
+            for operand in [x] * (not config.gathers) + self._halves:
+                operand.prefetch_maps()
             if isinstance(b, PackedStage):
                 sm80.prefetch(header("b"), HEADER_BYTES)
         barrier()
 
     @contextmanager
     def producer(self, gemm: Gemm, consumer_registers: int) -> Iterator[Work]:
-        """Runs its body for each of the block's tiles, in lane 0 of the first non-consumer warp."""
+        """Runs its body for each of the block's tiles, in lane 0 of the first non-consumer warp.
+
+        If x is gathered, all the producer's threads run it, and that lane alone starts TMA loads.
+        """
         config = self.config
         # A cluster's epilogue lays the accumulators over the stages.
         with shared_scope() if config.cluster_k > 1 else nullcontext():
             self._x = shared(u8, config.stages * self.x.size, align=1024)
-            self._b = shared(u8, config.stages * self.b.size, align=1024)
+            self._b = shared(u8, config.stages * config.halves * self.b.size, align=1024)
         first = block() // config.cluster_k
         self._tiles = first, gemm.tile_count, argument("blocks", i32) // config.cluster_k
         self._registers = consumer_registers if config.consumers == 2 else 160
@@ -85,9 +95,12 @@ class Pipeline:
             if config.blocks_per_sm == 1:
                 spare = 504 - 2 * consumer_registers if config.consumers == 2 else 32
                 wgmma.setmaxnreg(spare, more=False)
-            with when(wave() == 4 * config.consumers), loop(*self._tiles) as index:
+            with (
+                when((wave() == 4 * config.consumers) | config.gathers),
+                loop(*self._tiles) as index,
+            ):
                 work = self._work(gemm, index)
-                with when(lane() == 0):
+                with when((lane() == 0) | config.gathers):
                     yield work
 
     @contextmanager
@@ -97,22 +110,33 @@ class Pipeline:
             if self.config.blocks_per_sm == 1:
                 wgmma.setmaxnreg(self._registers, more=True)
             with loop(*self._tiles) as index:
-                yield self._work(gemm, index)
+                work = self._work(gemm, index)
+                yield work._replace(tile=work.tile.half(wave() >= 4))
             sm90_epilogue.drain(self.config)
 
     def producer_acquire(self, loads_weights: bool = True) -> None:
         """Waits until the stage is empty, and tells its `full` barrier what bytes to expect."""
         stage = self.stage.value
         self._empty.wait(stage, self._phase.value ^ 1)
-        self._full.arrive_expect_tx(
-            stage, self.x.loaded_bytes + self.b.loaded_bytes * loads_weights
-        )
+        of_x = 0 if self.config.gathers else self.x.loaded_bytes
+        with self._one_producer():
+            self._full.arrive_expect_tx(
+                stage, of_x + self.config.halves * self.b.loaded_bytes * loads_weights
+            )
 
     def tma_load(self, tile: Tile, k: Value) -> None:
         stage = self.stage.value
-        x_smem, b_smem = self.smem(stage)
-        self.b.load(b_smem, tile.column, k, tile.batch, self._full.start + stage)
-        self.x.load(x_smem, tile.row, k, tile.batch, self._full.start + stage)
+        with self._one_producer():
+            for half, b in enumerate(self._halves):
+                b.load(
+                    self.smem(stage, half)[1], tile.column, k, tile.batch, self._full.start + stage
+                )
+        if not self.config.gathers:
+            self.x.load(self.smem(stage)[0], tile.row, k, tile.batch, self._full.start + stage)
+
+    def gather(self, rows: GatheredRows, k: Value) -> None:
+        rows.load(self.smem(self.stage.value)[0], k)
+        self._full.arrive_after_cp_async(self.stage.value)
 
     def tma_load_in_place_of_x(self, other: DenseStage, tile: Tile, k: Value) -> None:
         stage = self.stage.value
@@ -120,23 +144,31 @@ class Pipeline:
 
     def consumer_wait(self) -> None:
         self._full.wait(self.stage.value, self._phase.value)
+        if self.config.gathers:
+            tma.fence_proxy_async()
 
     def consumer_release(self, stage: Value) -> None:
         with when(lane() == 0):
             self._empty.arrive(stage)
+
+    def _one_producer(self) -> AbstractContextManager[None]:
+        is_first = thread() == self.config.consumers * WARPGROUP
+        return when(is_first) if self.config.gathers else nullcontext()
 
     def advance(self) -> None:
         wraps = self.stage.value == self.config.stages - 1
         self.stage.value = where(wraps, 0, self.stage.value + 1)
         self._phase.value ^= wraps.to(i32)
 
-    def smem(self, stage: Value) -> tuple[Pointer, Pointer]:
-        """Gives where a stage has its activations and its weights."""
-        return self._x.advance(stage * self.x.size), self._b.advance(stage * self.b.size)
+    def smem(self, stage: Value, half: Index | None = None) -> tuple[Pointer, Pointer]:
+        """Gives where a stage has its activations and its weights: by default, this consumer's."""
+        halves = self.config.halves
+        number = stage * halves + (wave() // 4 % halves if half is None else half)
+        return self._x.advance(stage * self.x.size), self._b.advance(number * self.b.size)
 
     def mma_tile_start(self, mma_tile: int) -> Value:
         """Gives the first row of weights, within the block's, of one of this warpgroup's m64s."""
-        return (wave() // 4 * self.config.mma_tiles + mma_tile) * MMA_M
+        return (wave() // 4 // self.config.halves * self.config.mma_tiles + mma_tile) * MMA_M
 
     def first_column(self, tile: Tile, mma_tile: int) -> Value:
         """Gives the first of the 16 columns of D that this warp has in an MMA tile."""
@@ -184,7 +216,7 @@ class Pipeline:
 
     def _work(self, gemm: Gemm, index: Value) -> Work:
         config = self.config
-        tile = gemm.tile(index, config.block_m, config.block_n)
+        tile = gemm.tile(index, *config.shape)
         k_stop = tile.k_stop
         if tile.is_grouped:  # The grid has more tiles than the groups may need.
             k_stop = where(tile.row < tile.stop_row, k_stop, tile.k_start)
@@ -201,6 +233,10 @@ class Pipeline:
         return Work(tile, start, stop)
 
 
+def halves_of(b: OperandStage, config: Config) -> list[OperandStage]:
+    return [replace(b, name=name) for name in ("b", "up")[: config.halves]]
+
+
 def fitted(
     gpu: Gpu, problem: Problem, config: Config, stages: Sequence[OperandStage]
 ) -> Config | None:
@@ -209,7 +245,7 @@ def fitted(
     for_epilogue = sm90_epilogue.smem_bytes(problem, config)
     room = (gpu.smem_capacity + RESERVED_SMEM) // config.blocks_per_sm - 3 * RESERVED_SMEM
     for_stages = room - for_epilogue * (config.cluster_k == 1)
-    count = min(for_stages // sum(stage.size for stage in stages), 8)
+    count = min(for_stages // (stages[0].size + config.halves * stages[1].size), 8)
     return config._replace(stages=count) if count >= 2 and for_epilogue <= room else None
 
 
@@ -217,7 +253,7 @@ def persistent_launch(
     gpu: Gpu, key: KernelKey, problem: Problem, config: Config, maps: Arguments
 ) -> Launch:
     """Launches blocks that stay and take tile after tile, or else one cluster for each tile."""
-    tile = config.block_m, config.block_n
+    tile = config.shape
     blocks = count_tiles(problem, *tile) * config.cluster_k
     if config.cluster_k == 1:
         blocks = min(blocks, gpu.sm_count * config.blocks_per_sm)

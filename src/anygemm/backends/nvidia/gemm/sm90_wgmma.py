@@ -6,15 +6,17 @@ the accumulator holds D's tile transposed.
 
     Load      One producer thread fills a ring of stages by TMA, with the weights still packed.
               Scales that promote the accumulator are read from global memory instead.
+              If x's rows are gathered, all the producer's threads copy them by `cp.async`.
     Multiply  Each consumer warpgroup dequantizes a few fragments and commits their `wgmma`s, which
               run while it dequantizes the next few. Dense weights stay in shared memory.
+              In a gated product, one consumer has the gate's weights and the other has up's.
     Wait      TMA completes a stage's `full` barrier, and each consumer warp arrives on `empty`.
               One commit stays in flight, so a stage is released after the next one's first commit.
               Weights' scales that do not fold are the accumulator's unit: at each new block, the
               consumer waits for its `wgmma`s and rescales, while another has the tensor cores.
               A format's offsets follow the main loop, as `sm90_offsets.py` tells.
               With promotion, each commit is awaited and scaled before the next is dequantized.
-    Store     Through shared memory: by `stmatrix`, a proxy fence and TMA for a plain 16-bit D; as a
+    Store     Through shared memory: by `stmatrix`, a proxy fence and TMA for a 16-bit D; as a
               sum over the cluster if that split K; or else by threads. A persistent block's
               producer meanwhile loads its next tile.
 """
@@ -22,7 +24,7 @@ the accumulator holds D's tile transposed.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -40,28 +42,35 @@ from anygemm.backends.nvidia.gemm.sm90_config import Config
 from anygemm.backends.nvidia.gemm.sm90_loads import (
     MAX_BATCH_RANK,
     DenseStage,
+    GatheredRows,
     OperandStage,
     PackedStage,
     tma_can_load,
 )
-from anygemm.backends.nvidia.gemm.sm90_pipeline import Pipeline, Work, fitted, persistent_launch
+from anygemm.backends.nvidia.gemm.sm90_pipeline import (
+    Pipeline,
+    Work,
+    fitted,
+    halves_of,
+    persistent_launch,
+)
 from anygemm.backends.nvidia.gemm.sm90_rescaling import Turns, Units
 from anygemm.backends.nvidia.ptx import pdl, wgmma
 from anygemm.backends.nvidia.ptx.tma import SWIZZLE_BYTES
 from anygemm.backends.nvidia.ptx.wgmma import MMA_M, SmemDescriptor
 from anygemm.backends.split_k import MAX_WORKSPACE
+from anygemm.common.dense import DenseMatrix
 from anygemm.common.numbers import PART_TYPES
 from anygemm.common.scaling import Accumulator, constant_run
 from anygemm.common.scheduler import Dequants, Gemm, Tile, count_tiles
 from anygemm.formats import MAX_EXTENT
 from anygemm.lang.control import Variable, loop, when
 from anygemm.lang.layouts import COLUMNS
-from anygemm.lang.threads import wave
+from anygemm.lang.threads import thread, wave
 from anygemm.lang.trace import Kernel
 from anygemm.lang.types import Type, f32, i32
-from anygemm.lang.values import Value, ceil_div, round_up, vector
+from anygemm.lang.values import Value, ceil_div, clamp, constant, round_up, vector
 from anygemm.problem.gemm import Problem, ProblemKind
-from anygemm.problem.layout import PANEL
 from anygemm.problem.operand import DenseKind, Kind, Packed, PackedKind
 from anygemm.runtime.plan import KernelKey, Plan
 
@@ -74,6 +83,8 @@ _TILES = (
 _SPLITS = ((1, 1), (2, 1), (3, 1), (1, 4), (1, 8))
 """Ways to split K: over a cluster, and through the workspace. Clusters of 4 leave SMs idle."""
 _OFFERED_PLANS = 4
+_HEIGHTS = 4
+"""The number of MMA heights that a grouped product's tiles choose from."""
 
 
 def kernel(gpu: Gpu, kind: ProblemKind, x: DenseKind, dequants: Dequants, config: Config) -> Kernel:
@@ -82,37 +93,72 @@ def kernel(gpu: Gpu, kind: ProblemKind, x: DenseKind, dequants: Dequants, config
         pdl.wait()
         gemm = Gemm(kind, dequants)
         with range_checked(gpu, gemm):
-            has_offsets = any(format.offset for format in kind.formats)
             with pipeline.producer(gemm, consumer_registers=232) as work:
+                x_rows = _gathered_rows(pipeline, gemm, work.tile) if config.gathers else None
                 with loop(work.k_start, work.k_stop, config.block_k) as k:
                     pipeline.producer_acquire()
                     pipeline.tma_load(work.tile, k)
+                    if x_rows:
+                        pipeline.gather(x_rows, k)
                     pipeline.advance()
-                if has_offsets:
+                if kind.has_offsets:
                     sm90_offsets.produce(pipeline, work)
             with pipeline.consumers(gemm) as work:
-                interval, rows = promotion.interval(kind, dequants), range(config.block_m)
-                acc = _mainloop(pipeline, PART_TYPES[x.dtype], interval, work)
-                if has_offsets:
-                    sm90_offsets.consume(pipeline, work, acc)
-                values = [wgmma.fence_operand(each.value) for each in acc]
-                if interval == promotion.ONCE:
-                    values = [
-                        y * pipeline.scales(work.tile, i, work.k_start, rows)
-                        for i, y in enumerate(values)
-                    ]
-                sm90_epilogue.store(config, work.tile, values)
+                compute = partial(_compute, pipeline, PART_TYPES[x.dtype], kind, dequants, work)
+                sm90_epilogue.store(config, work.tile, _at_its_height(config, work.tile, compute))
     return traced
 
 
+def _at_its_height(
+    config: Config, tile: Tile, compute: Callable[[int], list[Value]]
+) -> list[Value]:
+    """A group's last tile is seldom full, so it takes the main loop whose MMAs just cover it."""
+    if not config.row_step:
+        return compute(config.block_m)
+    steps = clamp(
+        ceil_div(tile.stop_row - tile.row, config.row_step), 1, config.block_m // config.row_step
+    )
+    acc = [Variable(0, f32.x(config.block_m // 2)) for _ in range(config.mma_tiles)]
+    for height in range(config.row_step, config.block_m + 1, config.row_step):
+        with when(steps * config.row_step == height):
+            for whole, part in zip(acc, compute(height), strict=True):
+                whole.value = vector(
+                    [*part, *[constant(0, f32)] * (config.block_m // 2 - len(part))]
+                )
+    return [whole.value for whole in acc]
+
+
+def _compute(
+    pipeline: Pipeline, type: Type, kind: ProblemKind, dequants: Dequants, work: Work, height: int
+) -> list[Value]:
+    """Gives the accumulator of each MMA tile, for the first `height` rows of x."""
+    interval, rows = promotion.interval(kind, dequants), range(height)
+    acc = _mainloop(pipeline, type, interval, work, rows)
+    if kind.has_offsets:
+        sm90_offsets.consume(pipeline, work, acc)
+    values = [wgmma.fence_operand(each.value) for each in acc]
+    if interval != promotion.ONCE:
+        return values
+    return [y * pipeline.scales(work.tile, i, work.k_start, rows) for i, y in enumerate(values)]
+
+
+def _gathered_rows(pipeline: Pipeline, gemm: Gemm, tile: Tile) -> GatheredRows:
+    assert isinstance(pipeline.x, DenseStage)
+    x = gemm.gathered(
+        DenseMatrix.declare("x", pipeline.x.kind, (tile.stop_row, gemm.k), tile.batch)
+    )
+    threads = pipeline.config.producer_threads
+    return GatheredRows(pipeline.x, x, tile.row, thread() % threads, threads)
+
+
 def _mainloop(
-    pipeline: Pipeline, type: Type, interval: int | None, work: Work
+    pipeline: Pipeline, type: Type, interval: int | None, work: Work, rows: range
 ) -> list[Accumulator]:
     """Scales that neither fold nor rescale promote the accumulator every `interval` of K."""
     config, tile = pipeline.config, work.tile
     assert isinstance(pipeline.x, DenseStage)
-    mma_tiles, rows = range(config.mma_tiles), range(config.block_m)
-    acc = [Accumulator((f32 if type.is_float else i32).x(config.block_m // 2)) for _ in mma_tiles]
+    mma_tiles = range(config.mma_tiles)
+    acc = [Accumulator((f32 if type.is_float else i32).x(len(rows) // 2)) for _ in mma_tiles]
     steps, promotes = config.block_k * type.size // 32, interval not in (None, promotion.ONCE)
     steps_per_commit = min(steps // 2, 4) if isinstance(pipeline.b, PackedStage) else steps
     if interval and promotes:
@@ -192,9 +238,9 @@ def _stage_layouts(config: Config, x: DenseKind, b: Kind) -> tuple[OperandStage,
         format = b.layout.format
         is_scaled_once = format.block_length == MAX_EXTENT and len(format.block_planes) == 1
         return activations, PackedStage(
-            "b", b, config.block_n, config.block_k, () if is_scaled_once else streams(b)
+            "b", b, config.shape[1], config.block_k, () if is_scaled_once else streams(b)
         )
-    return activations, DenseStage("b", b, config.block_n, config.block_k)
+    return activations, DenseStage("b", b, config.shape[1], config.block_k)
 
 
 # Preconditions and plans
@@ -203,10 +249,15 @@ def _stage_layouts(config: Config, x: DenseKind, b: Kind) -> tuple[OperandStage,
 def supports(backend: GpuBackend, problem: Problem) -> Inputs | None:
     """Gives the inputs for this kernel, if it can run the problem."""
     b, can_load = problem.b, "wgmma" in backend.gpu.target.features and tma_can_load(problem.b)
+    can_load &= tma_can_load(problem.up or b)
     inputs = Inputs.of(backend, problem, k_major=False) if can_load else None
     if not inputs or not isinstance(b, Packed) or not b.layout.format.offset:
         return inputs
-    if not _rescaled_every(inputs) or b.layout.format.block_length % sm90_offsets.SUMMED:
+    if (
+        problem.a_rows
+        or not _rescaled_every(inputs)
+        or b.layout.format.block_length % sm90_offsets.SUMMED
+    ):
         return None
     start = round_up(inputs.workspace, 256)
     sums, launch = sm90_offsets.prepass(backend, inputs.x, start)
@@ -249,8 +300,7 @@ def rows_at_a_time(backend: GpuBackend, problem: Problem) -> int:
     a, inputs = problem.a, None if problem.batch else supports(backend, problem)
     if not inputs or inputs.workspace <= MAX_WORKSPACE or (isinstance(a, Packed) and a.transposed):
         return problem.m
-    block_rows = a.layout.format.block_rows if isinstance(a, Packed) else 1
-    multiple = math.lcm(256, PANEL * (block_rows % MAX_EXTENT or 1))
+    multiple = math.lcm(256, a.row_multiple if isinstance(a, Packed) else 1)
     m = int(problem.m)
     most = max(MAX_WORKSPACE // (inputs.workspace // m) // multiple, 1) * multiple
     return round_up(ceil_div(m, ceil_div(m, int(most))), multiple)
@@ -261,7 +311,11 @@ def _plan(inputs: Inputs, config: Config, problem: Problem) -> Plan:
     gpu, x = inputs.backend.gpu, inputs.x.broadcast(problem.a.shape)
     x_stage, b_stage = _stage_layouts(config, inputs.x_kind, problem.b.kind)
     key = KernelKey(kernel, (gpu, problem.kind, inputs.x_kind, _dequants(inputs), config))
-    maps = x_stage.maps(x) | b_stage.maps(problem.b)
+    maps = x.arguments("x") if config.gathers else x_stage.maps(x)
+    for stage, weights in zip(
+        halves_of(b_stage, config), (problem.b, problem.up or problem.b), strict=False
+    ):
+        maps |= stage.maps(weights)
     if inputs.sums:
         sums = inputs.sums.broadcast((*problem.a.shape[:-1], inputs.sums.shape[-1]))
         maps |= sm90_offsets.stage_layout(config).maps(sums)
@@ -279,12 +333,15 @@ def _configs(inputs: Inputs) -> Iterator[tuple[Config, int]]:
         isinstance(problem.a, Packed) and problem.a.transposed
     )
     least, most = 64 if is_m_major else 16, _most_accumulators(inputs)
-    rescaled_every = _rescaled_every(inputs)
+    rescaled_every, halves = _rescaled_every(inputs), len(problem.kind.weight_names)
+    is_ragged = problem.sizes is not None and not is_m_major and inputs.type.is_float
     for block_m, block_n, consumers in _TILES:
         # A third consumer halves the registers that the accumulators can have.
         size = block_m * block_n // (consumers * MMA_M) * (consumers - 1)
         is_too_large = block_m >= 2 * likely_rows(problem) or size > most
         if block_m < least or (is_too_large and size != least):
+            continue
+        if halves > 1 and consumers != halves:
             continue
         if block_m > 64 and block_m % 64 and (is_m_major or problem.d.kind.axis != COLUMNS):
             continue  # A TMA box along M is one swizzle atom, of 64 elements.
@@ -293,7 +350,7 @@ def _configs(inputs: Inputs) -> Iterator[tuple[Config, int]]:
             atoms = max(atoms, 2)
         # Turns gain 3% to 6% on these tiles, unless rescaling itself is the limit.
         ping_pong = rescaled_every > MMA_K and block_m >= 128 and block_n == 128
-        tiles = count_tiles(problem, block_m, block_n)
+        tiles = count_tiles(problem, block_m, block_n // halves)
         for cluster_k, slices in _SPLITS:
             ways = cluster_k * slices
             has_room = tiles * ways <= (sm_count if cluster_k < 3 else sm_count * 3 // 4)
@@ -306,7 +363,18 @@ def _configs(inputs: Inputs) -> Iterator[tuple[Config, int]]:
                 is_paired = ways == 1 and tiles > sm_count and consumers == 2 and size <= most // 4
                 block_k = min(atoms, 4 >> is_paired) * SWIZZLE_BYTES // inputs.type.size
                 config = Config(
-                    block_m, block_n, block_k, consumers, 0, cluster_k, 0, 1 + is_paired, ping_pong
+                    block_m,
+                    block_n,
+                    block_k,
+                    consumers,
+                    0,
+                    cluster_k,
+                    0,
+                    1 + is_paired,
+                    ping_pong,
+                    halves,
+                    problem.kind.gathers,
+                    block_m // _HEIGHTS if is_ragged and block_m >= 64 else 0,
                 )
                 if found := _deepest(inputs, config, slices):
                     yield found, slices
@@ -340,11 +408,26 @@ def _most_accumulators(inputs: Inputs) -> int:
 def _cycles(inputs: Inputs, config: Config, slices: int) -> float:
     """Estimates the time. The constants were fitted on an H100 and an H200."""
     problem, sm_count, ways = inputs.problem, inputs.backend.gpu.sm_count, config.cluster_k * slices
-    rounds = ceil_div(count_tiles(problem, config.block_m, config.block_n) * ways, sm_count)
+    tiles, height = _likely_tiles(problem, config)
+    rounds = ceil_div(tiles * ways, sm_count)
     bits = problem.b.layout.format.element.bits if isinstance(problem.b, Packed) else 4
-    area = config.block_m * config.block_n
+    area = height * config.block_n
     per_64_of_k = math.hypot(area / 32, config.block_n * (1 + bits / 4)) + 32  # MMA and dequant
     per_64_of_k += 32 * (_rescaled_every(inputs) > 0)
     computing = rounds * ceil_div(problem.k, 64 * ways) * per_64_of_k
-    streaming = problem.n * problem.k * bits / 8 / (16 * sm_count)  # An SM gets 16 bytes a cycle.
+    streaming = (
+        config.halves * problem.n * problem.k * bits / 8 / (16 * sm_count)
+    )  # An SM gets 16 bytes a cycle.
     return max(computing, streaming) + rounds * (area / 7 * (ways > 1)) + 8000 * (slices > 1)
+
+
+def _likely_tiles(problem: Problem, config: Config) -> tuple[int, int]:
+    """Gives the number of tiles that have rows, and the mean height of their MMAs."""
+    if problem.sizes is None:
+        return count_tiles(problem, *config.shape), config.block_m
+    m, groups = int(problem.m), min(problem.batch[0], int(problem.m))
+    down = max(m / config.block_m + groups / 2, groups)
+    height = (
+        min(m / down + config.row_step / 2, config.block_m) if config.row_step else config.block_m
+    )
+    return round(down * ceil_div(problem.n, config.shape[1])), round(height)

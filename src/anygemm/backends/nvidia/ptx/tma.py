@@ -45,6 +45,11 @@ class Mbarriers:
         text = "mbarrier.arrive.shared::cta.b64 _, [%0];"
         _ptx("mbarrier.arrive", text, [], [shared_address]).issue(self.start + which)
 
+    def arrive_after_cp_async(self, which: Index) -> None:
+        """Arrives once this thread's `cp.async`s have landed, and goes on meanwhile."""
+        text = "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"
+        _ptx("cp.async.mbarrier.arrive", text, [], [shared_address]).issue(self.start + which)
+
     def wait(self, which: Index, phase: Index) -> None:
         """Waits until the phase of that parity is over."""
         test = "mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;"
@@ -58,7 +63,7 @@ def fence_mbarrier_init() -> None:
 
 
 def fence_proxy_async() -> None:
-    """Makes this thread's stores to shared memory visible to TMA."""
+    """Makes the stores to shared memory that this thread has seen visible to TMA and `wgmma`."""
     _ptx("fence.proxy.async", "fence.proxy.async.shared::cta;").issue()
 
 
