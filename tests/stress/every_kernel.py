@@ -9,8 +9,8 @@ import ml_dtypes
 import numpy as np
 
 import anygemm as ag
-from anygemm.conformance import Case, check
-from anygemm.conformance.cases import ACT_ORDER, Q4_K
+from anygemm.conformance import Case, LayerCase, RowsCase, check
+from anygemm.conformance.cases import ACT_ORDER, JOINED, Q4_K
 from anygemm.conformance.data import Guarded
 
 SIZE = ((72, 136, 1104),)
@@ -41,6 +41,14 @@ CASES = (
     Case("bfloat16", ag.Format("uint3", "float16", 64, zero_point="stored"), ((2, 72, 600),)),
     Case("float16", ACT_ORDER, ((5, 139, 1100), *SIZE), "float16"),
     Case("bfloat16", ACT_ORDER, ((3, 72, 331),), layouts="scrr"),
+    Case("bfloat16", JOINED, ((5, 288, 600), (136, 288, 264)), "bfloat16", epilogue="swiglu"),
+    Case("bfloat16", "bfloat16", ((136, 288, 200), (20, 140, 72)), epilogue="geglu"),
+    Case("bfloat16", "mxfp4", ((420, 136, 200),), "bfloat16", groups=(300, 0, 77, 41)),
+    Case("float32", "float32", ((200, 24, 20),), groups=(0, 1, 0, 3, 0, 0) * 50),
+    LayerCase("bfloat16", "mxfp4", (1, 7, 60, 400), biases=True),
+    LayerCase("float16", "int4", (3, 150), is_pair=True),
+    LayerCase("float32", "float32", (90,), experts=300, top_k=10, widths=(40, 24)),
+    RowsCase(ag.FORMATS["nvfp4"]),
 )
 
 

@@ -10,7 +10,7 @@ from anygemm.backends.base import Backend
 from anygemm.backends.gpu import contiguous, generic
 from anygemm.backends.gpu.chip import Gpu
 from anygemm.backends.gpu.driver import Driver
-from anygemm.formats import Format
+from anygemm.formats import Format, dtypes
 from anygemm.lang import Kernel, argument, block, ceil_div, i64, loop, round_up, thread
 from anygemm.problem.gemm import Problem
 from anygemm.problem.layout import Layout
@@ -31,7 +31,8 @@ class GpuBackend(Backend):
         return self.gpu.layout(format)
 
     def solutions(self, problem: Problem) -> Iterator[Plan]:
-        yield from self.fast_plans(problem)
+        if problem.acc_dtype != dtypes.float64:
+            yield from self.fast_plans(problem)
         yield from contiguous.plans(self, problem)
         # The general kernel's tiles can be narrower along M than along N.
         problem = problem.transposed() if problem.n < min(problem.m, 64) else problem

@@ -44,10 +44,15 @@ class GlobalMemory:
 
     def read(self, addresses: Array, size: int) -> Array:
         """Gives `size` bytes at each address."""
-        if not addresses.size:
-            return np.zeros((0, size), np.uint8)
-        array, offsets = self.locate(addresses, size)
-        return Region.at(offsets, size).get(array)
+        found, numbers = np.empty((*addresses.shape, size), np.uint8), _allocation_of(addresses)
+        if numbers.size and numbers.min() == numbers.max():
+            array, offsets = self.locate(addresses, size)
+            return Region.at(offsets, size).get(array)
+        # Lanes may read different operands, such as a gate's weights and up's.
+        for number in np.unique(numbers):
+            array, offsets = self.locate(addresses[numbers == number], size)
+            found[numbers == number] = Region.at(offsets, size).get(array)
+        return found
 
     def write(self, addresses: Array, data: Array) -> None:
         if addresses.size:
@@ -55,7 +60,7 @@ class GlobalMemory:
             Region.at(offsets, data.shape[-1]).set(array, data)
 
     def locate(self, addresses: Array, size: int) -> tuple[Array, Array]:
-        number = (int(addresses[0]) + (1 << _SPACING - 1)) >> _SPACING
+        number = _allocation_of(int(addresses[0]))
         array, offsets = self._allocations.get(number), addresses - (number << _SPACING)
         if array is None:
             raise Fault(f"access at {int(addresses[0]):#x}, which is outside every operand")
@@ -63,6 +68,10 @@ class GlobalMemory:
         if low < 0 or high > array.size:
             raise Fault(f"access to bytes {low} to {high}, outside an operand of {array.size}")
         return array, offsets
+
+
+def _allocation_of(address: Any) -> Any:
+    return (address + (1 << _SPACING - 1)) >> _SPACING
 
 
 class Region(NamedTuple):

@@ -61,7 +61,7 @@ class Inputs:
         if (
             isinstance(a, Dense)
             and a.dtype == type.dtype
-            and suits_tma(a)
+            and suits_tma(a.rows(0, 1) if problem.a_rows else a)
             and (may_gather or not gathers)
         ):
             may_be_m_major = not k_major and type.size == 2 and problem.m >= 64

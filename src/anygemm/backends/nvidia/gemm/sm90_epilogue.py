@@ -25,12 +25,12 @@ from anygemm.common.epilogue import Epilogue, Terms
 from anygemm.common.loaders import PackedLoader
 from anygemm.common.scheduler import Tile
 from anygemm.formats import dtypes
-from anygemm.lang.control import loop, when
+from anygemm.lang.control import Variable, loop, when
 from anygemm.lang.layouts import COLUMNS, LaneLayout, Mode
 from anygemm.lang.memory import Pointer, shared
 from anygemm.lang.threads import block, lane, thread, wave
 from anygemm.lang.types import f32, u8, u16, u32
-from anygemm.lang.values import Value, as_value, minimum, vector, where
+from anygemm.lang.values import Value, as_value, minimum, vector
 from anygemm.problem.gemm import Problem
 from anygemm.problem.operand import Arguments, Packed
 
@@ -215,23 +215,30 @@ def _exchanged(
 ) -> list[list[Value]]:
     """Gives each MMA tile's gate and up: consumer 0 gets the upper rows, and consumer 1 the lower.
 
-    Each sends the half that it does not keep to the other's staging area, in two rounds.
+    They swap the halves that they do not keep, through each other's staging area, in two rounds.
     """
     is_up, length = wave() >= 4, len(acc[0]) // 2
-    kept = [where(is_up, x[length:], x[:length]) for x in acc]
-    sent = vector([where(is_up, x[:length], x[length:]) for x in acc])
-    received = []
+    upper, lower = (
+        [Variable(four) for x in acc for four in x.split(length)[i].split(4)] for i in (0, 1)
+    )
     with when(is_leader):
         tma.wait_for_stores()
-    for some in sent.split(len(sent) // 2):
-        places = [4 * (i * WARPGROUP + thread() % WARPGROUP) for i in range(len(some) // 4)]
+    for first in (0, len(upper) // 2):
+        places = {
+            first + i: 4 * (i * WARPGROUP + thread() % WARPGROUP) for i in range(len(upper) // 2)
+        }
         tma.named_barrier(_BOTH_CONSUMERS, 2 * WARPGROUP)
-        for place, four in zip(places, some.split(4), strict=True):
-            theirs.cast(f32)[place] = four
+        for sends, half in ((is_up, upper), (~is_up, lower)):
+            with when(sends):
+                for i, place in places.items():
+                    theirs.cast(f32)[place] = half[i].value
         tma.named_barrier(_BOTH_CONSUMERS, 2 * WARPGROUP)
-        received += [(mine.cast(f32) + place).load(4) for place in places]
-    pairs = zip(kept, vector(received).split(length), strict=True)
-    return [[where(is_up, other, own), where(is_up, own, other)] for own, other in pairs]
+        for sends, half in ((is_up, upper), (~is_up, lower)):
+            with when(sends):
+                for i, place in places.items():
+                    half[i].value = (mine.cast(f32) + place).load(4)
+    gates, ups = (vector([four.value for four in half]).split(length) for half in (upper, lower))
+    return [list(pair) for pair in zip(gates, ups, strict=True)]
 
 
 def _is_in_group(epilogue: Epilogue, row: Value, rows: int) -> Value:

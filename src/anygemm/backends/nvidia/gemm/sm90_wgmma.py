@@ -25,6 +25,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -64,12 +65,12 @@ from anygemm.common.numbers import PART_TYPES
 from anygemm.common.scaling import Accumulator, constant_run
 from anygemm.common.scheduler import Dequants, Gemm, Tile, count_tiles
 from anygemm.formats import MAX_EXTENT
-from anygemm.lang.control import Variable, loop, when
+from anygemm.lang.control import Variable, loop, otherwise, when
 from anygemm.lang.layouts import COLUMNS
 from anygemm.lang.threads import thread, wave
 from anygemm.lang.trace import Kernel
 from anygemm.lang.types import Type, f32, i32
-from anygemm.lang.values import Value, ceil_div, clamp, constant, round_up, vector
+from anygemm.lang.values import Value, ceil_div, constant, round_up, vector
 from anygemm.problem.gemm import Problem, ProblemKind
 from anygemm.problem.operand import DenseKind, Kind, Packed, PackedKind
 from anygemm.runtime.plan import KernelKey, Plan
@@ -84,7 +85,8 @@ _SPLITS = ((1, 1), (2, 1), (3, 1), (1, 4), (1, 8))
 """Ways to split K: over a cluster, and through the workspace. Clusters of 4 leave SMs idle."""
 _OFFERED_PLANS = 4
 _HEIGHTS = 4
-"""The number of MMA heights that a grouped product's tiles choose from."""
+"""The number of MMA heights that a grouped product's tiles choose from. Under 32 rows, the
+time goes to dequantizing anyway."""
 
 
 def kernel(gpu: Gpu, kind: ProblemKind, x: DenseKind, dequants: Dequants, config: Config) -> Kernel:
@@ -93,7 +95,7 @@ def kernel(gpu: Gpu, kind: ProblemKind, x: DenseKind, dequants: Dequants, config
         pdl.wait()
         gemm = Gemm(kind, dequants)
         with range_checked(gpu, gemm):
-            with pipeline.producer(gemm, consumer_registers=232) as work:
+            with pipeline.producer(gemm, consumer_registers=224 if config.gathers else 232) as work:
                 x_rows = _gathered_rows(pipeline, gemm, work.tile) if config.gathers else None
                 with loop(work.k_start, work.k_stop, config.block_k) as k:
                     pipeline.producer_acquire()
@@ -115,16 +117,18 @@ def _at_its_height(
     """A group's last tile is seldom full, so it takes the main loop whose MMAs just cover it."""
     if not config.row_step:
         return compute(config.block_m)
-    steps = clamp(
-        ceil_div(tile.stop_row - tile.row, config.row_step), 1, config.block_m // config.row_step
-    )
     acc = [Variable(0, f32.x(config.block_m // 2)) for _ in range(config.mma_tiles)]
-    for height in range(config.row_step, config.block_m + 1, config.row_step):
-        with when(steps * config.row_step == height):
-            for whole, part in zip(acc, compute(height), strict=True):
-                whole.value = vector(
-                    [*part, *[constant(0, f32)] * (config.block_m // 2 - len(part))]
-                )
+
+    def run(height: int) -> None:
+        for whole, part in zip(acc, compute(height), strict=True):
+            whole.value = vector([*part, *[constant(0, f32)] * (whole.type.length - len(part))])
+
+    with ExitStack() as taller:
+        for height in range(config.row_step, config.block_m, config.row_step):
+            with when(tile.stop_row - tile.row <= height):
+                run(height)
+            taller.enter_context(otherwise())
+        run(config.block_m)
     return [whole.value for whole in acc]
 
 
@@ -374,7 +378,7 @@ def _configs(inputs: Inputs) -> Iterator[tuple[Config, int]]:
                     ping_pong,
                     halves,
                     problem.kind.gathers,
-                    block_m // _HEIGHTS if is_ragged and block_m >= 64 else 0,
+                    max(block_m // _HEIGHTS, 32) if is_ragged and block_m >= 64 else 0,
                 )
                 if found := _deepest(inputs, config, slices):
                     yield found, slices
