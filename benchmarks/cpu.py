@@ -10,6 +10,7 @@ from itertools import product
 from pathlib import Path
 
 import ggml_peer
+import layers
 import numpy as np
 import torch
 
@@ -103,6 +104,10 @@ def cliffs():
     )
 
 
+def experts():
+    return layers.measured(layers.expert_layer, product(layers.MODELS, (1, 64), ["cpu"]))
+
+
 def quantize():
     from torchao.prototype.mx_formats.mx_tensor import MXTensor
 
@@ -171,6 +176,7 @@ SECTIONS = {
         integers,
         both_narrow,
         cliffs,
+        experts,
         quantize,
         overhead,
         between_torch,

@@ -4,18 +4,17 @@ Usage: python benchmarks/hopper.py OUT.json [SECTION ...]
 """
 
 import importlib.util
-import json
 import statistics
 import sys
 import time
 from dataclasses import replace
 from itertools import product
-from pathlib import Path
 
 import torch
+from report import write_report
 
 import anygemm as ag
-from anygemm.bench import Result, Rival, Timing, Workload, describe_machine, measure, race
+from anygemm.bench import Result, Rival, Timing, Workload, measure, race
 from anygemm.bench.weights import rebuilt
 from anygemm.conformance.cases import Q4_K
 from anygemm.torch import Linear
@@ -242,18 +241,5 @@ SECTIONS = {
 }
 
 
-def main(path, *names):
-    report = {"machine": describe_machine("cuda")}
-    for name in names or SECTIONS:
-        report[name] = []
-        for result in SECTIONS[name]():
-            report[name].append(result.as_json())
-            times = " ".join(
-                f"{rival} {t.seconds * 1e6:.1f}" for rival, t in result.timings.items()
-            )
-            print(f"{result.workload}: {result.plan}: {times}", flush=True)
-        Path(path).write_text(json.dumps(report, indent=1) + "\n")
-
-
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    write_report(SECTIONS, *sys.argv[1:])
