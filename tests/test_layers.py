@@ -9,6 +9,7 @@ import anygemm as ag
 from anygemm import layers
 from anygemm.arrays import NUMPY, packed_strides, spec_of
 from anygemm.backends import experts as planner
+from anygemm.backends import rewriting
 from anygemm.conformance import LayerCase, check
 from anygemm.conformance.cases import ACT_ORDER
 from anygemm.conformance.data import Guarded, block_values, quantized
@@ -76,8 +77,10 @@ def test_a_tokens_bits_do_not_depend_on_the_run(device):
     assert all(torch.equal(ag.moe(**given), first) for _ in range(5))
 
 
-def test_an_unused_expert_or_weight_may_be_nan():
-    given = layer(20)
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_an_unused_expert_or_weight_may_be_nan(tokens):
+    given = layer(tokens)
+    given["experts"][0, 1] = 2
     given["experts"][given["experts"] == 2] = -1
     expected = plain(**given)
     given["weights"][given["experts"] < 0] = torch.nan
@@ -97,6 +100,15 @@ def test_many_tokens_go_in_parts_and_slices(monkeypatch, where):
     assert check(case, where) == []
     forget_plans()
     assert "66 tokens and 128 columns at a time" in plans[-1].plan.summary
+
+
+@pytest.mark.parametrize("experts", [5, 40])
+def test_a_gate_that_is_apart_may_go_in_parts(monkeypatch, experts):
+    monkeypatch.setattr(rewriting, "MAX_WORKSPACE", 40_000)
+    forget_plans()
+    case = LayerCase("bfloat16", "mxfp4", (131,), experts, widths=(64, 35), biases=True)
+    assert check(case, "cpu") == check(case, "sim:sm_90") == []
+    forget_plans()
 
 
 @pytest.mark.parametrize("target", ["sim:sm_90", "sim:gfx950"])

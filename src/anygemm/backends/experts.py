@@ -1,6 +1,6 @@
 """Plans a layer of experts on any back end.
 
-    route           sorts the rows by expert, and schedules the products' tiles
+    route           sorts the rows by expert, and schedules the tiles; one token needs no sort
     up product      gathers each row's token as it loads, and gates in its epilogue
     down product    leaves each row in the accumulator's type
     weighted sum    adds each token's rows in order, and rounds once
@@ -25,8 +25,8 @@ from anygemm.formats.dtypes import DType
 from anygemm.lang import ceil_div, round_up
 from anygemm.problem.dynamic import Dynamic
 from anygemm.problem.experts import Layer
-from anygemm.problem.gemm import Problem
-from anygemm.problem.operand import Dense, Packed
+from anygemm.problem.gemm import Grouping, Problem
+from anygemm.problem.operand import Arguments, Dense, Packed
 from anygemm.runtime.plan import Launch, Plan
 
 SCRATCH = "scratch"
@@ -55,7 +55,7 @@ def plan(backend: Backend, layer: Layer) -> LayerPlan:
             raise TypeError("the number of parts differs from one T of a bucket to the next")
         else:
             parts = [layer.part(i, i + tokens) for i in range(0, layer.tokens, tokens)]
-        plans, scratch = zip(*(_plan_part(backend, part, columns) for part in parts), strict=True)
+        plans, scratch = zip(*(_Part(backend, part, columns).plan() for part in parts), strict=True)
         workspace = max(x.workspace for x in plans)
         if workspace + max(scratch) <= MAX_WORKSPACE or tokens == 1:
             launches = tuple(launch for x in plans for launch in x.launches)
@@ -83,69 +83,92 @@ def _part_shape(layer: Layer, room: int) -> tuple[int, int]:
     return tokens, round_up(ceil_div(down.n, slices), multiple)
 
 
-class _Scratch:
-    def __init__(self) -> None:
-        self.end = 0
+class _Part:
+    """Some of a layer's tokens, and where their rows lie in the scratch."""
 
-    def take(self, rows: int, columns: int, dtype: DType) -> Dense:
+    def __init__(self, backend: Backend, layer: Layer, columns: int) -> None:
+        self._backend, self._layer, self._columns, self._end = backend, layer, columns, 0
+        self._rows, self._count = layer.tokens * layer.top_k, layer.up.batch[0]
+        self._is_sorted = layer.tokens > 1
+        lengths = {"sizes": self._count + 1, "a_rows": self._rows, "places": self._rows}
+        self._lists = {name: self._take(1, n, dtypes.int32) for name, n in lengths.items()}
+        self._hidden = self._take(self._rows, layer.down.k, layer.x.dtype)
+        self._results = self._take(self._rows, columns, layer.down.acc_dtype)
+
+    def plan(self) -> LayerPlan:
+        layer, plans = self._layer, []
+        if self._rows and layer.down.k:
+            x = (
+                replace(layer.x, shape=(self._rows, layer.x.shape[1]))
+                if self._is_sorted
+                else layer.x
+            )
+            plans.append(self._product(layer.up, x, self._hidden, gathers=self._is_sorted))
+        launches = [launch for up in plans for launch in up.launches]
+        for start in range(0, layer.down.n, self._columns):
+            d = layer.d.columns(start, start + self._columns)
+            results = self._results.columns(0, d.shape[1])
+            if self._rows:
+                down = _columns(layer.down, start, start + self._columns)
+                plans.append(self._product(down, self._hidden, results, gathers=False))
+                launches += plans[-1].launches
+            launches.append(self._weighted_sum(results, d))
+
+        launches, tables = schedules.placed(launches, SCRATCH, self._end)
+        if self._is_sorted:
+            launches.insert(0, self._route(tables))
+        summary = ", then ".join(x.name for x in plans[:2])
+        workspace = max((x.workspace for x in plans), default=0)
+        whole = Plan("moe", summary, tuple(launches), workspace)
+        return LayerPlan(whole, tables[-1].end if tables else self._end)
+
+    def _take(self, rows: int, columns: int, dtype: DType) -> Dense:
         """Each row starts on 16 bytes, and has room for whole vectors."""
         pitch = round_up(int(columns), 16) * dtype.itemsize
-        start, self.end = self.end, round_up(self.end + int(rows) * pitch, _ALIGNMENT)
+        start, self._end = self._end, round_up(self._end + int(rows) * pitch, _ALIGNMENT)
         return Dense(SCRATCH, (rows, columns), (pitch, dtype.itemsize), start, dtype, aligned=True)
 
+    def _product(self, problem: Problem, a: Dense, d: Dense, gathers: bool) -> Plan:
+        def stretched(x: Dense) -> Dense:
+            return x.broadcast((self._count, self._rows, x.shape[-1]))
 
-def _plan_part(backend: Backend, layer: Layer, columns: int) -> LayerPlan:
-    rows, count, scratch = layer.tokens * layer.top_k, layer.up.batch[0], _Scratch()
-    sizes, a_rows, places = (scratch.take(1, n, dtypes.int32) for n in (count + 1, rows, rows))
-    hidden = scratch.take(rows, layer.down.k, layer.x.dtype)
-    results = scratch.take(rows, columns, layer.down.acc_dtype)
-
-    def solve(problem: Problem, a: Dense, d: Dense, a_rows: Dense | None = None) -> Plan:
-        c, (a, d) = problem.output.c, (x.broadcast((count, rows, x.shape[1])) for x in (a, d))
-        output = replace(problem.output, d=d, c=c and c.broadcast((count, rows, c.shape[-1])))
         problem = replace(
-            problem, a=a, output=output, sizes=sizes, a_rows=a_rows, is_scheduled=True
+            problem,
+            a=stretched(a),
+            output=replace(problem.output, d=d).map(stretched),
+            sizes=self._lists["sizes"] if self._is_sorted else self._layer.experts,
+            a_rows=self._lists["a_rows"] if gathers else None,
+            grouping=Grouping.SCHEDULED if self._is_sorted else Grouping.BY_ROW,
         )
-        return next(
-            rewriting.solutions(backend, problem if problem.k else problem.without_product())
+        problem = problem if problem.k else problem.without_product()
+        return next(rewriting.solutions(self._backend, problem))
+
+    def _route(self, tables: list[schedules.Schedule]) -> Launch:
+        arguments = self._routing() | {"tokens": self._layer.tokens, "top_k": self._layer.top_k}
+        for i, table in enumerate(tables):
+            arguments |= table.arguments(f"schedule{i}")
+        settings = (
+            self._layer.experts.kind,
+            max(1 << (self._count - 1).bit_length(), 256),
+            len(tables),
         )
+        threads = 128 if self._rows <= 128 else 512 if self._rows <= 512 else 1024
+        return self._backend.once(routing.route, settings, arguments, threads)
 
-    plans = (
-        [solve(layer.up, replace(layer.x, shape=(rows, layer.x.shape[1])), hidden, a_rows)]
-        if rows and layer.down.k
-        else []
-    )
-    launches = [launch for x in plans for launch in x.launches]
-    for start in range(0, layer.down.n, columns):
-        d = layer.d.columns(start, start + columns)
-        held = results.columns(0, d.shape[1])
-        if rows:
-            plans.append(solve(_columns(layer.down, start, start + columns), hidden, held))
-            launches += plans[-1].launches
-        launches.append(_weighted_sum(backend, layer, held, places, d))
+    def _weighted_sum(self, rows: Dense, d: Dense) -> Launch:
+        layer, shape = self._layer, (d.shape[0], d.shape[1])
+        arguments = conversions.arguments_of(rows, d, shape) | self._routing()
+        kinds = rows.kind._replace(aligned=True), layer.experts.kind, layer.weights.kind, d.kind
+        kind = routing.SumKind(*kinds, layer.top_k, self._is_sorted)
+        count = layer.tokens * ceil_div(d.shape[1], routing.SUM_VECTOR)
+        return self._backend.each(count, routing.weighted_sum, (kind,), arguments)
 
-    launches, tables = schedules.placed(launches, SCRATCH, scratch.end)
-    arguments = {"tokens": layer.tokens, "top_k": layer.top_k, "expert_count": count}
-    for name, x in {
-        "experts": layer.experts,
-        "sizes": sizes,
-        "a_rows": a_rows,
-        "places": places,
-    }.items():
-        arguments |= x.arguments(name)
-    for i, table in enumerate(tables):
-        arguments |= table.arguments(f"schedule{i}")
-    settings = layer.experts.kind, max(1 << (count - 1).bit_length(), 256), len(tables)
-    route = backend.once(routing.route, settings, arguments, threads=128 if rows <= 512 else 1024)
-    launches = [route, *launches]
-    summary, workspace = (
-        ", then ".join(x.name for x in plans[:2]),
-        max((x.workspace for x in plans), default=0),
-    )
-    whole = Plan(
-        "moe", summary, tuple(launches), workspace, rescales=any(x.rescales for x in plans)
-    )
-    return LayerPlan(whole, max((x.end for x in tables), default=scratch.end))
+    def _routing(self) -> Arguments:
+        arrays = self._lists | {"experts": self._layer.experts, "weights": self._layer.weights}
+        found: Arguments = {"expert_count": self._count}
+        for name, array in arrays.items():
+            found |= array.arguments(name)
+        return found
 
 
 def _columns(problem: Problem, start: int, stop: int) -> Problem:
@@ -156,11 +179,3 @@ def _columns(problem: Problem, start: int, stop: int) -> Problem:
         b=problem.b.rows(start, stop),
         output=problem.output.map(lambda x: x.columns(start, stop)),
     )
-
-
-def _weighted_sum(backend: Backend, layer: Layer, rows: Dense, places: Dense, d: Dense) -> Launch:
-    arguments = conversions.arguments_of(rows, d, (d.shape[0], d.shape[1]))
-    arguments |= layer.weights.arguments("weights") | places.arguments("places")
-    settings = rows.kind._replace(aligned=True), layer.weights.kind, d.kind, layer.top_k
-    count = layer.tokens * ceil_div(d.shape[1], routing.SUM_VECTOR)
-    return backend.each(count, routing.weighted_sum, settings, arguments)

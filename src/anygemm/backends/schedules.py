@@ -11,7 +11,7 @@ from anygemm.common import groups
 from anygemm.common.groups import Groups
 from anygemm.formats.dtypes import DType
 from anygemm.lang import round_up
-from anygemm.problem.gemm import Problem
+from anygemm.problem.gemm import Grouping, Problem
 from anygemm.problem.operand import Arguments, Given
 from anygemm.runtime.plan import Launch, Plan
 
@@ -40,13 +40,17 @@ class Schedule(NamedTuple):
 
 def needs_one(problem: Problem) -> bool:
     most = MAX_SCANNED_FOR_FEW if problem.m <= FEW_ROWS else MAX_SCANNED
-    return problem.sizes is not None and problem.batch[0] > most and not problem.is_scheduled
+    return (
+        problem.sizes is not None
+        and problem.batch[0] > most
+        and problem.grouping is Grouping.SCANNED
+    )
 
 
 def plans(backend: Backend, problem: Problem) -> Iterator[Plan]:
     assert problem.sizes is not None
     settings = problem.sizes.dtype, groups.row_alignment(problem.a.kind)
-    for plan in backend.solutions(replace(problem, is_scheduled=True)):
+    for plan in backend.solutions(replace(problem, grouping=Grouping.SCHEDULED)):
         launches, (schedule,) = placed(
             plan.launches, "workspace", round_up(plan.workspace, groups.ENTRY_BYTES)
         )
@@ -62,11 +66,12 @@ def plans(backend: Backend, problem: Problem) -> Iterator[Plan]:
 def placed(
     launches: Iterable[Launch], base: str, offset: int
 ) -> tuple[list[Launch], list[Schedule]]:
-    """Gives each grouped launch a schedule, from that offset on. Like tiles share one."""
+    """Gives each launch that lacks its schedule one, from that offset on. Like tiles share one."""
     found: dict[tuple[int, int], Schedule] = {}
     result = []
     for launch in launches:
-        if "tiles_rows" in launch.arguments:
+        is_scheduled = launch.arguments.get("grouping") is Grouping.SCHEDULED
+        if is_scheduled and "schedule" not in launch.arguments:
             tiles = launch.arguments["tiles_rows"], launch.arguments["tiles_down"]
             start = max((x.end for x in found.values()), default=offset)
             schedule = found.setdefault(tiles, Schedule(*tiles, base, start))

@@ -94,6 +94,16 @@ def look_up(tile_row: Value) -> GroupTile:
     return GroupTile(*map(uniform, entry))
 
 
+def of_row(groups: Groups, row: Value) -> GroupTile:
+    """Gives the tile of one row, whose group stands where a size otherwise would."""
+    group = checked(groups.size(groups.first_row + row), groups.number, -1)
+    return GroupTile(uniform(group), row, row, row + 1)
+
+
+def checked(group: Value, number: Value, otherwise: Index) -> Value:
+    return where((group >= 0) & (group < number), group.to(i32), otherwise)
+
+
 def write_schedule(groups: Groups, name: str, alignment: int) -> None:
     """One wave writes the schedule of that name."""
     block_m, count = (argument(f"{name}_{field}", i32) for field in ("block_m", "tiles"))

@@ -7,6 +7,7 @@ no expert last. Atomics choose a row's place within its expert's, which never ch
 from __future__ import annotations
 
 from operator import add
+from typing import NamedTuple
 
 from anygemm.common import groups
 from anygemm.common.convert import digits, shape
@@ -15,6 +16,7 @@ from anygemm.common.groups import Groups
 from anygemm.common.numbers import PART_TYPES, narrow, widen
 from anygemm.lang import (
     COLUMNS,
+    ROWS,
     Value,
     Variable,
     argument,
@@ -24,7 +26,6 @@ from anygemm.lang import (
     i32,
     lane,
     loop,
-    maximum,
     minimum,
     shared,
     thread,
@@ -45,7 +46,7 @@ _MAX_UNROLLED = 8
 def route(experts: DenseKind, capacity: int, schedules: int) -> None:
     """A counting sort, by one block. It writes `sizes`, `a_rows`, `places` and the schedules.
 
-    `a_rows` has the token of each sorted row, and `places` each token's sorted rows, or -1.
+    `a_rows` has the token of each sorted row, and `places` each token's sorted rows.
     """
     tokens, top_k, count = (argument(name, i32) for name in ("tokens", "top_k", "expert_count"))
     chosen = DenseMatrix.declare("experts", experts, (tokens, top_k), [])
@@ -59,8 +60,7 @@ def route(experts: DenseKind, capacity: int, schedules: int) -> None:
     )
 
     def expert_of(row: Value) -> Value:
-        number = chosen.read(row // top_k, row % top_k, 1, COLUMNS).view(PART_TYPES[experts.dtype])
-        return where((number >= 0) & (number < count), number, count).to(i32)
+        return _expert(chosen, row // top_k, row % top_k)
 
     with loop(thread(), count + 1, threads) as expert:
         counters[expert] = 0
@@ -85,29 +85,42 @@ def route(experts: DenseKind, capacity: int, schedules: int) -> None:
             before.value = from_lane(through, wave_size - 1)
     barrier()
     with loop(thread(), tokens * top_k, threads) as row:
-        expert = expert_of(row)
-        place = counters[expert] + places[row]
-        a_rows[place], places[row] = row // top_k, where(expert < count, place, -1)
+        place = counters[expert_of(row)] + places[row]
+        a_rows[place], places[row] = row // top_k, place
 
 
-def weighted_sum(
-    index: Value, rows: DenseKind, weights: DenseKind, d: DenseKind, top_k: int
-) -> None:
+def _expert(chosen: DenseMatrix, token: Value, slot: Value) -> Value:
+    """A number that is out of range becomes the number of experts, which sorts last."""
+    count, number = argument("expert_count", i32), chosen.read(token, slot, 1, COLUMNS)
+    return groups.checked(number.view(PART_TYPES[chosen.kind.dtype]), count, count)
+
+
+class SumKind(NamedTuple):
+    rows: DenseKind
+    experts: DenseKind
+    weights: DenseKind
+    d: DenseKind
+    top_k: int
+    is_sorted: bool
+
+
+def weighted_sum(index: Value, kind: SumKind) -> None:
     """Adds one vector of a token's rows, in the order in which its experts were given."""
-    (tokens, columns), type = shape(), PART_TYPES[rows.dtype]
+    (tokens, columns), type, top_k = shape(), PART_TYPES[kind.rows.dtype], kind.top_k
     number, token = (x.to(i32) for x in digits(index, ceil_div(columns, SUM_VECTOR)))
-    source = DenseMatrix.declare("x", rows, (tokens * top_k, columns), [])
-    factors = DenseMatrix.declare("weights", weights, (tokens, as_value(top_k)), [])
-    places, total = matrix_start("places", []).cast(i32), Variable(0, type.x(SUM_VECTOR))
+    source = DenseMatrix.declare("x", kind.rows, (tokens * top_k, columns), [])
+    if kind.is_sorted:
+        source = source.permuted(ROWS, matrix_start("places", []).cast(i32))
+    chosen = DenseMatrix.declare("experts", kind.experts, (tokens, as_value(top_k)), [])
+    weights = DenseMatrix.declare("weights", kind.weights, chosen.shape, [])
+    total, column = Variable(0, type.x(SUM_VECTOR)), number * SUM_VECTOR
     unrolled = max(n for n in range(1, _MAX_UNROLLED + 1) if top_k % n == 0)
     with loop(0, top_k, unrolled) as first:
         # No load depends on a condition, so that they are all in flight at once.
         for slot in (first + i for i in range(unrolled)):
-            place = places[token * top_k + slot]
-            values = source.read(maximum(place, 0), number * SUM_VECTOR, SUM_VECTOR, COLUMNS).view(
-                type
-            )
-            weight = widen(factors.read(token, slot, 1, COLUMNS), weights.dtype, type)
-            total.value = where(place >= 0, fma(values, weight, total.value), total.value)
-    target = DenseMatrix.declare("y", d, (tokens, columns), [])
-    target.store(token, number * SUM_VECTOR, narrow(total.value, d.dtype), COLUMNS)
+            row = source.read(token * top_k + slot, column, SUM_VECTOR, COLUMNS).view(type)
+            weight = widen(weights.read(token, slot, 1, COLUMNS), kind.weights.dtype, type)
+            has_expert = _expert(chosen, token, slot) < argument("expert_count", i32)
+            total.value = fma(row, where(has_expert, weight, 0), total.value)
+    target = DenseMatrix.declare("y", kind.d, (tokens, columns), [])
+    target.store(token, column, narrow(total.value, kind.d.dtype), COLUMNS)

@@ -20,7 +20,7 @@ from anygemm.lang.memory import argument
 from anygemm.lang.types import i32
 from anygemm.lang.values import Index, Value, constant, maximum, minimum, where
 from anygemm.problem.dynamic import tiles_along
-from anygemm.problem.gemm import Problem, ProblemKind
+from anygemm.problem.gemm import Grouping, Problem, ProblemKind
 from anygemm.problem.layout import Exponents
 from anygemm.problem.operand import Arguments
 
@@ -52,6 +52,8 @@ def _matrices(problem: Problem) -> int:
 def _tiles_down(problem: Problem, rows: int) -> int:
     if not problem.sizes:
         return tiles_along(problem.m, rows)
+    if problem.grouping is Grouping.BY_ROW:
+        return problem.m
     # Each group that has rows, and the spare rows, may end in a tile of their own.
     groups = min(problem.batch[0] + 1, problem.m)
     padded = problem.m + groups * (row_alignment(problem.a.kind) - 1)
@@ -178,7 +180,9 @@ class Gemm:
     def _group_tile(self, tile_row: Value, rows: Index) -> GroupTile:
         """A schedule is for the kernel's own tiles, and not for those of its fallback."""
         assert self.kind.sizes is not None
-        if self.kind.is_scheduled and self._tiles == "tiles":
+        if self.kind.grouping is Grouping.BY_ROW:
+            return groups.of_row(Groups.declare(self.kind.sizes), tile_row)
+        if self.kind.grouping is Grouping.SCHEDULED and self._tiles == "tiles":
             return groups.look_up(tile_row)
         return groups.find(
             Groups.declare(self.kind.sizes), tile_row, rows, row_alignment(self.kind.a)

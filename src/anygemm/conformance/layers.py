@@ -114,14 +114,16 @@ def layers() -> Iterator[LayerCase | RowsCase]:
     yield LayerCase("bfloat16", "mxfp4", (1, 45), biases=True, is_quick=True)
     yield LayerCase("bfloat16", "mxfp4", (0, 2, 7, 130, 700), top_k=3, widths=(200, 144))
     yield LayerCase("bfloat16", "mxfp4", (3, 90), experts=300, top_k=10, widths=(64, 32))
-    yield LayerCase("bfloat16", "bfloat16", (3, 70))
+    yield LayerCase("bfloat16", "bfloat16", (1, 3, 70), top_k=4)
     for format in (*FORMATS.values(), Q4_K, ACT_ORDER):
-        yield LayerCase("bfloat16", format, (3, 70))
-    yield LayerCase("float16", "nvfp4", (3, 150), epilogue="geglu", biases=True, is_pair=True)
+        yield LayerCase("bfloat16", format, (1, 70), top_k=3)
+    yield LayerCase("float16", "nvfp4", (1, 3, 150), epilogue="geglu", biases=True, is_pair=True)
     yield LayerCase("float16", "float16", (3, 150), layouts="sr", biases=True, is_pair=True)
-    yield LayerCase("float32", "mxfp6", (3, 70), epilogue="relu", layouts="nc")
+    yield LayerCase("float32", "mxfp6", (1, 70), epilogue="relu", layouts="nc")
     yield LayerCase("float64", "float64", (20,), epilogue=None, biases=True, layouts="cr")
-    yield LayerCase("bfloat16", "mxfp4", (20,), widths=(70, 35), epilogue="geglu_tanh", biases=True)
+    yield LayerCase(
+        "bfloat16", "mxfp4", (1, 20), widths=(70, 35), epilogue="geglu_tanh", biases=True
+    )
     yield LayerCase("bfloat16", "mxfp4", (20,), layouts="mr")
     for known in (*FORMATS.values(), *CUSTOM_FORMATS, *INTEGER_FORMATS):
         yield RowsCase(known, is_quick=known.name == "nvfp4")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from enum import Enum
 from typing import NamedTuple
 
 from anygemm.arrays import Shape
@@ -22,6 +23,14 @@ from anygemm.problem.operand import (
 from anygemm.problem.output import Output, OutputKind
 
 
+class Grouping(Enum):
+    """How a grouped product's tile finds its group and its rows."""
+
+    SCANNED = "It scans the groups' sizes."
+    SCHEDULED = "It looks them up in a table that a pre-pass wrote."
+    BY_ROW = "Each row is a tile, and `sizes` holds each row's group instead."
+
+
 class ProblemKind(NamedTuple):
     """What a kernel is compiled for: everything but sizes, strides and addresses."""
 
@@ -34,7 +43,7 @@ class ProblemKind(NamedTuple):
     sizes: DType | None
     split: bool
     gathers: bool = False
-    is_scheduled: bool = False
+    grouping: Grouping = Grouping.SCANNED
 
     @property
     def weight_names(self) -> tuple[str, ...]:
@@ -82,8 +91,7 @@ class Problem:
     """A row of int32s. Row i of the product is row `a_rows[i]` of A, which may have any number."""
     first_row: int = 0
     """The rows that the groups have before this problem's, if it is a part of a larger one."""
-    is_scheduled: bool = False
-    """Whether tiles find their groups in a table that a pre-pass writes, rather than by a scan."""
+    grouping: Grouping = Grouping.SCANNED
 
     @property
     def d(self) -> Dense:
@@ -122,7 +130,7 @@ class Problem:
             sizes,
             split,
             self.a_rows is not None,
-            self.is_scheduled,
+            self.grouping,
         )
 
     def arguments(self) -> Arguments:
@@ -130,7 +138,11 @@ class Problem:
         found |= self.a.arguments("a") | self.b.arguments("b") | self.output.arguments()
         for name, x in {"sizes": self.sizes, "up": self.up, "a_rows": self.a_rows}.items():
             found |= x.arguments(name) if x else {}
-        return found | batch_arguments(self.batch) | {"first_row": self.first_row}
+        return (
+            found
+            | batch_arguments(self.batch)
+            | {"first_row": self.first_row, "grouping": self.grouping}
+        )
 
     def transposed(self) -> Problem:
         """The same work, seen as d.T = b @ a.T. Groups and gates have their axes, and stay."""
@@ -145,6 +157,8 @@ class Problem:
         part = replace(
             self, a=self.a.rows(start, stop), output=output, first_row=self.first_row + start
         )
+        if self.grouping is Grouping.SCHEDULED:  # The schedule is for all the rows.
+            part = replace(part, grouping=Grouping.SCANNED)
         if self.a_rows is None:
             return part
         return replace(part, a=self.a.rows(0, part.m), a_rows=self.a_rows.columns(start, stop))

@@ -15,7 +15,7 @@ from anygemm.common.scaling import Dequant, half_type, plain_dequant
 from anygemm.common.scheduler import Dequants
 from anygemm.formats import dtypes
 from anygemm.lang import COLUMNS, Type, bf16, i8, round_up
-from anygemm.problem.gemm import Problem
+from anygemm.problem.gemm import Grouping, Problem
 from anygemm.problem.operand import Dense, DenseKind, Packed, PackedKind
 from anygemm.runtime.plan import Launch, Plan
 
@@ -61,7 +61,7 @@ class Inputs:
         if (
             isinstance(a, Dense)
             and a.dtype == type.dtype
-            and suits_tma(a.rows(0, 1) if problem.a_rows else a)
+            and suits_tma(a.rows(0, 1) if k_major or problem.a_rows else a)
             and (may_gather or not gathers)
         ):
             may_be_m_major = not k_major and type.size == 2 and problem.m >= 64
@@ -107,4 +107,6 @@ class Inputs:
 
 def likely_rows(problem: Problem) -> int:
     """Gives the most rows that are likely to meet the same weights. Groups are seldom even."""
+    if problem.grouping is Grouping.BY_ROW:
+        return 1
     return min(problem.rows_together * 2, problem.m) if problem.sizes else problem.m

@@ -65,7 +65,7 @@ from anygemm.lang.values import (
     round_up,
     where,
 )
-from anygemm.problem.gemm import Problem, ProblemKind
+from anygemm.problem.gemm import Grouping, Problem, ProblemKind
 from anygemm.problem.layout import HEADER_BYTES, PANEL, Layout
 from anygemm.problem.operand import DenseKind, Packed, PackedKind
 from anygemm.runtime.plan import KernelKey, Plan
@@ -379,7 +379,8 @@ def _config(gpu: Gpu, problem: Problem, layout: Layout, held: tuple[int, int]) -
     With more weights than that, small blocks even out. Timings on an H200 set the rest.
     """
     rows = likely_rows(problem)
-    block_m = 16 if rows > 8 else 8 if rows > 2 or problem.sizes else 2
+    is_uneven = problem.sizes and problem.grouping is not Grouping.BY_ROW
+    block_m = 16 if rows > 8 else 8 if rows > 2 or is_uneven else 2
     if isinstance(problem.a, Packed) and problem.m > block_m:
         block_m = 16
     total, half = int(count_tiles(problem, block_m, PANEL)), gpu.smem_capacity // 2 - RESERVED_SMEM

@@ -84,9 +84,6 @@ _TILES = (
 _SPLITS = ((1, 1), (2, 1), (3, 1), (1, 4), (1, 8))
 """Ways to split K: over a cluster, and through the workspace. Clusters of 4 leave SMs idle."""
 _OFFERED_PLANS = 4
-_HEIGHTS = 4
-"""The number of MMA heights that a grouped product's tiles choose from. Under 32 rows, the
-time goes to dequantizing anyway."""
 
 
 def kernel(gpu: Gpu, kind: ProblemKind, x: DenseKind, dequants: Dequants, config: Config) -> Kernel:
@@ -378,10 +375,20 @@ def _configs(inputs: Inputs) -> Iterator[tuple[Config, int]]:
                     ping_pong,
                     halves,
                     problem.kind.gathers,
-                    max(block_m // _HEIGHTS, 32) if is_ragged and block_m >= 64 else 0,
+                    _row_step(block_m, block_n, is_paired) if is_ragged else 0,
                 )
                 if found := _deepest(inputs, config, slices):
                     yield found, slices
+
+
+def _row_step(block_m: int, block_n: int, is_paired: bool) -> int:
+    """Under 32 rows, the time goes to dequantizing anyway.
+
+    Where registers are tight, more heights than these would make ptxas serialize the MMAs.
+    """
+    heights = 1 if is_paired else 4 if block_n == 128 else 2
+    step = max(block_m // heights, 32)
+    return step if step < block_m else 0
 
 
 def _deepest(inputs: Inputs, config: Config, slices: int) -> Config | None:
