@@ -25,6 +25,7 @@ from anygemm.lang import (
     i32,
     minimum,
     round_up,
+    when,
     where,
 )
 from anygemm.lang.values import clamp
@@ -126,21 +127,23 @@ class GatheredRows:
         self._lines = range(0, stage.rows, threads // 8)
         rows = [first_row + line + member // 8 for line in self._lines]
         self._sources = [x.permutations[ROWS][minimum(row, x.shape[0] - 1)] for row in rows]
-        self._rows_left = x.shape[0] - rows[0]
+        self._rows = x.shape[0] - first_row
 
-    def load(self, stage: Pointer, k: Value) -> None:
-        """Rows past the group's last are zeros, which read nothing."""
-        line, chunk = self._member // 8, self._member % 8
-        for atom in range(self._stage.block_k * 2 // SWIZZLE_BYTES):
-            column = k + (atom * SWIZZLE_BYTES + chunk * 16) // 2
-            size = clamp((self._x.shape[1] - column) * 2, 0, 16)
-            for first, source in zip(self._lines, self._sources, strict=True):
-                at = (atom * self._stage.rows + first + line) * SWIZZLE_BYTES + (
-                    chunk ^ (first + line) % 8
-                ) * 16
-                # If they were hoisted, the rows' addresses would not fit the producer's registers.
-                place = self._x.at(fence_operand(source), column)
-                sm80.cp_async(stage.advance(at), place, where(first < self._rows_left, size, 0))
+    def load(self, stage: Pointer, k: Value, row_step: int) -> None:
+        """Rows past the group's last are zeros, up to the MMA's height: a multiple of the step."""
+        line, chunk, length = self._member // 8, self._member % 8, SWIZZLE_BYTES // 2
+        column, atoms = k + chunk * 8, range(self._stage.block_k // length)
+        sizes = [clamp((self._x.shape[1] - column - atom * length) * 2, 0, 16) for atom in atoms]
+        for first, row in zip(self._lines, self._sources, strict=True):
+            at = (first + line) * SWIZZLE_BYTES + (chunk ^ (first % 8 + line) % 8) * 16
+            # If they were hoisted, the rows' addresses would not fit the producer's registers.
+            source = self._x.at(fence_operand(row), column)
+            with when(first // row_step * row_step < self._rows):
+                for atom, size in enumerate(sizes):
+                    target = stage.advance(at + atom * self._stage.rows * SWIZZLE_BYTES)
+                    sm80.cp_async(
+                        target, source + atom * length, where(first + line < self._rows, size, 0)
+                    )
 
 
 @dataclass(frozen=True)

@@ -135,7 +135,7 @@ class Pipeline:
             self.x.load(self.smem(stage)[0], tile.row, k, tile.batch, self._full.start + stage)
 
     def gather(self, rows: GatheredRows, k: Value) -> None:
-        rows.load(self.smem(self.stage.value)[0], k)
+        rows.load(self.smem(self.stage.value)[0], k, self.config.row_step or self.config.block_m)
         self._full.arrive_after_cp_async(self.stage.value)
 
     def tma_load_in_place_of_x(self, other: DenseStage, tile: Tile, k: Value) -> None:
