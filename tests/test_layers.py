@@ -6,14 +6,12 @@ import numpy as np
 import pytest
 
 import anygemm as ag
-from anygemm import layers
-from anygemm.arrays import NUMPY, packed_strides, spec_of
+from anygemm import offline
 from anygemm.backends import experts as planner
 from anygemm.backends import rewriting
 from anygemm.conformance import LayerCase, check
 from anygemm.conformance.cases import ACT_ORDER
 from anygemm.conformance.data import Guarded, block_values, quantized
-from anygemm.problem.epilogue import traced
 from anygemm.runtime.compile import forget_plans
 
 torch = pytest.importorskip("torch")
@@ -111,17 +109,11 @@ def test_a_gate_that_is_apart_may_go_in_parts(monkeypatch, experts):
     forget_plans()
 
 
-@pytest.mark.parametrize("target", ["sim:sm_90", "sim:gfx950"])
-def test_a_large_layer_keeps_to_the_workspace_limit(target):
-    def spec(dtype, *shape):
-        strides = packed_strides(shape, np.dtype(dtype).itemsize)
-        return spec_of(np.dtype(dtype), shape, strides, target, NUMPY)
-
-    for tokens in (1000, 4096, 50_000):
-        halves = (spec("float16", *x) for x in ((tokens, 2880), (32, 2880, 5760), (32, 2880, 2880)))
-        routing = spec("int64", tokens, 4), spec("float32", tokens, 4)
-        prepared, _ = layers.prepare_layer(traced("swiglu"), None, *halves, *routing, *[None] * 3)
-        assert prepared.plan.scratch + prepared.plan.plan.workspace <= 64 << 20
+@pytest.mark.parametrize("target", ["sm_90", "gfx950"])
+@pytest.mark.parametrize("tokens", [1000, 4096, 50_000])
+def test_a_large_layer_keeps_to_the_workspace_limit(target, tokens):
+    plan, scratch = offline.layer_plan(target, "float16", "mxfp4", (tokens, 32, 4, 2880, 2880))
+    assert scratch + plan.workspace <= 64 << 20
 
 
 def test_the_host_refuses_a_wrong_expert_and_a_gpu_skips_it(hopper):

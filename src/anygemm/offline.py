@@ -5,11 +5,14 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from anygemm.arrays import NUMPY, Spec, packed_strides, spec_of
+from anygemm.arrays import NUMPY, Shape, Spec, packed_strides, spec_of
+from anygemm.backends import experts
 from anygemm.dispatch import DeviceContext, context_for
 from anygemm.formats import FORMATS, Format, as_format
 from anygemm.formats.dtypes import as_dtype
 from anygemm.problem.describe import Operands, describe
+from anygemm.problem.epilogue import traced
+from anygemm.problem.experts import LayerOperands, describe_layer
 from anygemm.problem.operand import Packed, packed_spec
 from anygemm.runtime.plan import Plan
 
@@ -31,6 +34,20 @@ def plans(
     return list(context.plans(problem))
 
 
+def layer_plan(
+    target: str, x: str, weights: str | Format, sizes: tuple[int, int, int, int, int]
+) -> experts.LayerPlan:
+    """Plans `moe` with SwiGLU. `sizes` are T, E, k, H and I."""
+    context, (tokens, count, top_k, width, inner) = context_for(f"sim:{target}", NUMPY), sizes
+    specs = LayerOperands(
+        _spec(context, x, (tokens, width), "r"),
+        _spec(context, weights, (count, width, 2 * inner), "c"),
+        _spec(context, weights, (count, inner, width), "c"),
+        *(_spec(context, dtype, (tokens, top_k), "r") for dtype in ("int64", "float32")),
+    )
+    return experts.plan(context.backend, describe_layer(specs, traced("swiglu"), context.device))
+
+
 class Resources(NamedTuple):
     """What an AMD kernel uses, as LLVM reports it."""
 
@@ -46,12 +63,15 @@ class Resources(NamedTuple):
         return cls(*(int(re.findall(rf"; {label}: (\d+)", assembly)[-1]) for label in labels))
 
 
-def _spec(context: DeviceContext, kind: str | Format, shape: tuple[int, int], layout: str) -> Spec:
-    order = -1 if layout == "c" else 1
+def _spec(context: DeviceContext, kind: str | Format, shape: Shape, layout: str) -> Spec:
+    def turned(sides: Shape) -> Shape:
+        return (*sides[:-2], sides[-1], sides[-2]) if layout == "c" else sides
+
     if isinstance(kind, Format) or kind in FORMATS:
-        stored = Packed.new(context.backend.layout(as_format(kind)), shape[::order], "b")
-        return packed_spec(stored.mT if layout == "c" else stored, 2, context.device, NUMPY)
+        stored = Packed.new(context.backend.layout(as_format(kind)), turned(shape), "b")
+        return packed_spec(
+            stored.mT if layout == "c" else stored, len(shape), context.device, NUMPY
+        )
     dtype = as_dtype(kind, "an operand")
-    return spec_of(
-        dtype, shape, packed_strides(shape[::order], dtype.itemsize)[::order], context.device, NUMPY
-    )
+    strides = turned(packed_strides(turned(shape), dtype.itemsize))
+    return spec_of(dtype, shape, strides, context.device, NUMPY)

@@ -30,14 +30,15 @@ class Backend(ABC):
         """Makes a launch that runs `work(index, *settings)` for every index below `count`."""
 
     @abstractmethod
-    def once(
+    def blocks(
         self,
+        count: int,
+        threads: int,
         work: Callable[..., None],
         settings: tuple[Any, ...],
         arguments: Arguments,
-        threads: int,
     ) -> Launch:
-        """Makes a launch in which one block runs `work(*settings)`. On a CPU it has one thread."""
+        """Makes a launch in which each block runs `work(*settings)`. A CPU's have one thread."""
 
     def quantizer(
         self, conversion: ConversionKind, rule: str | None, matrices: int, arguments: Arguments

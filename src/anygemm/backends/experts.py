@@ -33,6 +33,7 @@ SCRATCH = "scratch"
 """The base of what passes between the launches. Each product has its own workspace besides."""
 MIN_SLICE = 512
 _ALIGNMENT = 256
+_MAX_SORTING_BLOCKS = 16
 
 
 class LayerPlan(NamedTuple):
@@ -144,16 +145,17 @@ class _Part:
         return next(rewriting.solutions(self._backend, problem))
 
     def _route(self, tables: list[schedules.Schedule]) -> Launch:
-        arguments = self._routing() | {"tokens": self._layer.tokens, "top_k": self._layer.top_k}
+        layer, rows = self._layer, int(self._rows)
+        threads = 256 if rows <= 1024 else 1024
+        share = max(threads, ceil_div(rows, _MAX_SORTING_BLOCKS))
+        arguments = self._routing() | {"tokens": layer.tokens, "share": share}
         for i, table in enumerate(tables):
             arguments |= table.arguments(f"schedule{i}")
-        settings = (
-            self._layer.experts.kind,
-            max(1 << (self._count - 1).bit_length(), 256),
-            len(tables),
+        capacity = max(1 << (self._count - 1).bit_length(), 256)
+        settings = layer.experts.kind, layer.top_k or 1, capacity, len(tables)
+        return self._backend.blocks(
+            ceil_div(self._rows, share), threads, routing.route, settings, arguments
         )
-        threads = 128 if self._rows <= 128 else 512 if self._rows <= 512 else 1024
-        return self._backend.once(routing.route, settings, arguments, threads)
 
     def _weighted_sum(self, rows: Dense, d: Dense) -> Launch:
         layer, shape = self._layer, (d.shape[0], d.shape[1])

@@ -54,12 +54,8 @@ def plans(backend: Backend, problem: Problem) -> Iterator[Plan]:
         launches, (schedule,) = placed(
             plan.launches, "workspace", round_up(plan.workspace, groups.ENTRY_BYTES)
         )
-        first = backend.once(
-            schedule_tiles,
-            settings,
-            problem.arguments() | schedule.arguments("schedule"),
-            threads=1,
-        )
+        arguments = problem.arguments() | schedule.arguments("schedule")
+        first = backend.blocks(1, 1, schedule_tiles, settings, arguments)
         yield replace(plan, launches=(first, *launches), workspace=schedule.end)
 
 

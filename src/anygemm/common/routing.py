@@ -20,6 +20,7 @@ from anygemm.lang import (
     Value,
     Variable,
     argument,
+    block,
     ceil_div,
     current,
     fma,
@@ -37,55 +38,61 @@ from anygemm.lang.threads import barrier, from_lane, running_totals
 from anygemm.lang.values import as_value
 from anygemm.problem.operand import DenseKind
 
-MAX_EXPERTS = 8192
-"""Shared memory holds a counter for each."""
+MAX_EXPERTS = 4096
+"""Shared memory holds two counters for each."""
 SUM_VECTOR = 4
 _MAX_UNROLLED = 8
+_LOADS_IN_FLIGHT = 4
 
 
-def route(experts: DenseKind, capacity: int, schedules: int) -> None:
-    """A counting sort, by one block. It writes `sizes`, `a_rows`, `places` and the schedules.
+def route(experts: DenseKind, top_k: int, capacity: int, schedules: int) -> None:
+    """A counting sort. It writes `sizes`, `a_rows`, `places` and the schedules.
 
-    `a_rows` has the token of each sorted row, and `places` each token's sorted rows.
+    `a_rows` has the token of each sorted row, and `places` each token's sorted rows. Each block
+    counts all the rows, so that it waits for no other, and places only its own share.
     """
-    tokens, top_k, count = (argument(name, i32) for name in ("tokens", "top_k", "expert_count"))
-    chosen = DenseMatrix.declare("experts", experts, (tokens, top_k), [])
+    tokens, count, share = (argument(name, i32) for name in ("tokens", "expert_count", "share"))
+    chosen, rows = (
+        DenseMatrix.declare("experts", experts, (tokens, as_value(top_k)), []),
+        tokens * top_k,
+    )
     sizes, a_rows, places = (
         matrix_start(name, []).cast(i32) for name in ("sizes", "a_rows", "places")
     )
-    counters, threads, wave_size = (
-        shared(i32, capacity + 1),
-        current().threads,
-        current().target.wave_size,
-    )
+    threads, wave_size = current().threads, current().target.wave_size
+    totals, cursors = (shared(i32, capacity + 1) for _ in range(2))
+    start, stop = block() * share, minimum((block() + 1) * share, rows)
 
     def expert_of(row: Value) -> Value:
         return _expert(chosen, row // top_k, row % top_k)
 
     with loop(thread(), count + 1, threads) as expert:
-        counters[expert] = 0
+        totals[expert] = cursors[expert] = 0
     barrier()
-    with loop(thread(), tokens * top_k, threads) as row:
-        places[row] = (counters + expert_of(row)).atomic("add", 1)
+    with loop(thread(), rows, _LOADS_IN_FLIGHT * threads) as first:
+        some = [first + i * threads for i in range(_LOADS_IN_FLIGHT)]
+        for row, expert in [(row, expert_of(minimum(row, rows - 1))) for row in some]:
+            for counters, limit in ((totals, rows), (cursors, start)):
+                with when(row < limit):
+                    (counters + expert).atomic("add", 1)
     barrier()
     for i in range(schedules):
-        with when(wave() == i % (threads // wave_size)):
-            groups.write_schedule(
-                Groups(lambda e: counters[e], count, tokens * top_k), f"schedule{i}", 1
-            )
-    barrier()
+        with when((block() == 0) & (wave() == (i + 1) % (threads // wave_size))):
+            groups.write_schedule(Groups(lambda e: totals[e], count, rows), f"schedule{i}", 1)
     with when(wave() == 0):
         before = Variable(0)
         with loop(0, count + 1, wave_size) as first:
-            expert = minimum(first + lane(), count)
-            size = where(first + lane() < count, counters[expert], 0)
+            expert = first + lane()
+            size = where(expert < count, totals[minimum(expert, count)], 0)
             through = before.value + running_totals(size, add)
-            with when(first + lane() <= count):
-                sizes[expert], counters[expert] = size, through - size
+            with when(expert <= count):
+                cursors[expert] += through - size
+                with when(block() == 0):
+                    sizes[expert] = size
             before.value = from_lane(through, wave_size - 1)
     barrier()
-    with loop(thread(), tokens * top_k, threads) as row:
-        place = counters[expert_of(row)] + places[row]
+    with loop(start + thread(), stop, threads) as row:
+        place = (cursors + expert_of(row)).atomic("add", 1)
         a_rows[place], places[row] = row // top_k, place
 
 

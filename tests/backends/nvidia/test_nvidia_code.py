@@ -22,10 +22,10 @@ pytestmark = pytest.mark.skipif(
 
 
 def assert_assembles(plan, target):
-    for step in plan.launches:
+    for key in {step.key for step in plan.launches}:
         command = [PTXAS, "-v", f"-arch={target.replace('sm_90', 'sm_90a')}", "-o", os.devnull, "-"]
         done = subprocess.run(
-            command, input=llvm.assembly(step.key.trace()), capture_output=True, text=True
+            command, input=llvm.assembly(key.trace()), capture_output=True, text=True
         )
         assert done.returncode == 0, done.stderr
         assert "0 bytes stack frame, 0 bytes spill stores" in done.stderr, done.stderr
@@ -90,6 +90,15 @@ def test_other_products_on_hopper(a, b, layouts):
 def test_fp8_tensor_cores(a, b):
     plan = offline.plans("sm_90", a, b, (4096, 4096, 4096), out_dtype="bfloat16")[0]
     assert plan.name == "fp8"
+    assert_assembles(plan, "sm_90")
+
+
+@pytest.mark.parametrize("tokens", [1, 64, 512, 4096])
+@pytest.mark.parametrize(("format", "count", "top_k"), [("mxfp4", 128, 8), ("int4", 32, 4)])
+def test_layers_of_experts(format, count, top_k, tokens):
+    sizes = tokens, count, top_k, 2048, 768
+    plan = offline.layer_plan("sm_90", "bfloat16", format, sizes).plan
+    assert "tiled" not in plan.summary
     assert_assembles(plan, "sm_90")
 
 

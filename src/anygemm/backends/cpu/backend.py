@@ -63,14 +63,15 @@ class CpuBackend(Backend):
         key = KernelKey(_each, (self.cpu, work, settings))
         return Launch(key, ceil_div(count, INDICES_PER_TASK), arguments | {"count": count})
 
-    def once(
+    def blocks(
         self,
+        count: int,
+        threads: int,
         work: Callable[..., None],
         settings: tuple[Any, ...],
         arguments: Arguments,
-        threads: int,
     ) -> Launch:
-        return Launch(KernelKey(_once, (self.cpu, work, settings)), 1, arguments)
+        return Launch(KernelKey(_block, (self.cpu, work, settings)), count, arguments)
 
     def quantizer(
         self, conversion: ConversionKind, rule: str | None, matrices: int, arguments: Arguments
@@ -114,7 +115,7 @@ def _each(cpu: Cpu, work: Callable[..., None], settings: tuple[Any, ...]) -> Ker
     return kernel
 
 
-def _once(cpu: Cpu, work: Callable[..., None], settings: tuple[Any, ...]) -> Kernel:
+def _block(cpu: Cpu, work: Callable[..., None], settings: tuple[Any, ...]) -> Kernel:
     with Kernel(work.__name__, cpu.target) as kernel:
         work(*settings)
     return kernel

@@ -54,15 +54,16 @@ class GpuBackend(Backend):
         blocks = min(ceil_div(count, EACH_THREADS), EACH_BLOCKS * self.gpu.sm_count)
         return Launch(key, blocks, arguments | {"count": count, "stride": blocks * EACH_THREADS})
 
-    def once(
+    def blocks(
         self,
+        count: int,
+        threads: int,
         work: Callable[..., None],
         settings: tuple[Any, ...],
         arguments: Arguments,
-        threads: int,
     ) -> Launch:
         threads = round_up(threads, self.gpu.target.wave_size)
-        return Launch(KernelKey(_once, (self.gpu, work, settings, threads)), 1, arguments)
+        return Launch(KernelKey(_block, (self.gpu, work, settings, threads)), count, arguments)
 
     def launcher(self, launch: Launch) -> Launcher:
         return self.driver.launcher(launch)
@@ -77,7 +78,7 @@ def _each(gpu: Gpu, work: Callable[..., None], settings: tuple[Any, ...]) -> Ker
     return kernel
 
 
-def _once(gpu: Gpu, work: Callable[..., None], settings: tuple[Any, ...], threads: int) -> Kernel:
+def _block(gpu: Gpu, work: Callable[..., None], settings: tuple[Any, ...], threads: int) -> Kernel:
     with Kernel(work.__name__, gpu.target, threads) as kernel:
         gpu.begin()
         work(*settings)

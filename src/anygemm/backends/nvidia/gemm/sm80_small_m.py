@@ -390,7 +390,9 @@ def _config(gpu: Gpu, problem: Problem, layout: Layout, held: tuple[int, int]) -
         panels, per_sm = halves * ceil_div(total, blocks * gpu.sm_count), min(blocks, 2)
         most_warps = _warps_per_sm(layout, block_m, panels, per_sm) // per_sm
     else:
-        panels, per_sm, most_warps = min(most * halves, 4), 0, 4
+        # Each block of a grouped product first has to find its group, so wider ones pay.
+        is_wide = problem.sizes and block_m == 8 and (halves == 1 or problem.rows_together > 1)
+        panels, per_sm, most_warps = min(most * halves, 8 if is_wide else 4), 0, 4
 
     prefetch = (
         0 if problem.sizes else min(_PREFETCHED_BYTES // (total * halves * layout.tile_bytes), 32)

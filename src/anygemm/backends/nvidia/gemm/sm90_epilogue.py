@@ -1,14 +1,14 @@
 """Hopper's epilogue. `wgmma` leaves D's tile transposed, so every way goes through smem.
 
-A 16-bit D is finished in registers and leaves by `stmatrix` and TMA stores, or by plain copies
-where a group ends within the tile. A cluster that split K adds its accumulators through distributed
-shared memory. Any other D is written by threads.
+A 16-bit or float32 D is finished in registers and leaves by TMA stores, or by plain copies where a
+group ends within the tile. A cluster that split K adds its accumulators through distributed shared
+memory. Any other D is written by threads.
 """
 
 from __future__ import annotations
 
 import math
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from itertools import product
 from operator import add
@@ -29,13 +29,14 @@ from anygemm.lang.control import Variable, loop, when
 from anygemm.lang.layouts import COLUMNS, LaneLayout, Mode
 from anygemm.lang.memory import Pointer, shared
 from anygemm.lang.threads import block, lane, thread, wave
-from anygemm.lang.types import f32, u8, u16, u32
+from anygemm.lang.types import f32, u8, u32
 from anygemm.lang.values import Value, as_value, minimum, vector
 from anygemm.problem.gemm import Problem
 from anygemm.problem.operand import Arguments, Packed
 
 SUBTILE_M = 32
 """The rows that pass through shared memory at a time, when threads write D."""
+FLOAT32_M = 64
 _MAX_UNROLLED_NODES = 32
 _BOTH_CONSUMERS = 3
 """A named barrier that two consumers do not use on their own."""
@@ -60,13 +61,17 @@ def tma_store_m(problem: Problem, config: Config) -> int:
         and c.dtype in (*dtypes.HALVES, dtypes.float32)
         and d.kind.axis == COLUMNS
     )
-    is_16_bit = d.dtype in dtypes.HALVES and problem.acc_dtype == dtypes.float32
+    is_float32 = d.dtype == dtypes.float32 and d.kind.axis == COLUMNS and config.halves == 1
+    is_float32 &= FLOAT32_M > 0 and not problem.split_length
+    has_type = (d.dtype in dtypes.HALVES or is_float32) and problem.acc_dtype == dtypes.float32
     # TMA writes 16 bytes at a time, even where a row ends sooner.
-    suits = is_plain and is_bias and is_16_bit and d.kind.aligned and suits_tma(d)
+    suits = is_plain and is_bias and has_type and d.kind.aligned and suits_tma(d)
     if not suits or config.cluster_k > 1 or config.block_m < 64:
         return 0
     if config.halves > 1:
         return config.block_m // 2
+    if is_float32:
+        return math.gcd(config.block_m, FLOAT32_M)
     # The tallest tiles leave in parts, which saves the room for a stage.
     return config.block_m if config.block_m < 192 else math.gcd(config.block_m, 128)
 
@@ -76,7 +81,7 @@ def smem_bytes(problem: Problem, config: Config) -> int:
     if config.cluster_k > 1:
         return tile_bytes(f32, (config.block_m, config.block_n), axis)
     if config.tma_store_m:
-        return config.tma_store_m * config.block_n * 2
+        return config.tma_store_m * config.block_n * problem.d.dtype.itemsize
     teams = config.consumers // config.halves
     return teams * tile_bytes(f32, (min(config.block_m, SUBTILE_M), config.block_n // teams), axis)
 
@@ -159,55 +164,69 @@ def _by_tma(
 ) -> None:
     """The stores run on during the next tile's main loop."""
     consumer, subtile_m, by_rows = wave() // 4, config.tma_store_m, epilogue.axis == COLUMNS
-    size = subtile_m * SWIZZLE_BYTES
-    every = shared(u8, config.consumers * len(acc) * size, align=1024)
-    smem, is_leader = every.advance(consumer * len(acc) * size), thread() % WARPGROUP == 0
+    box_n = SWIZZLE_BYTES // epilogue.kind.output.d.dtype.itemsize
+    boxes, size = len(acc) * MMA_M // box_n, subtile_m * SWIZZLE_BYTES
+    every = shared(u8, config.consumers * boxes * size, align=1024)
+    smem, is_leader = every.advance(consumer * boxes * size), thread() % WARPGROUP == 0
     if epilogue.halves > 1:
-        tiles = _exchanged(acc, smem, every.advance((1 - consumer) * len(acc) * size), is_leader)
-        origin = origin[0] + consumer * subtile_m, origin[1]
+        tiles = _exchanged(acc, smem, every.advance((1 - consumer) * boxes * size), is_leader)
+        top, left = origin[0] + consumer * subtile_m, origin[1]
     else:
-        tiles, origin = [[x] for x in acc], (origin[0], origin[1] + consumer * len(acc) * MMA_M)
-    lefts = [origin[1] + mma_tile * MMA_M for mma_tile in range(len(acc))]
-    terms = [_column_terms(epilogue, left + wave() % 4 * 16 + lane() // 4) for left in lefts]
-    lines = Mode(8, rows=1) if by_rows else Mode(8, columns=1)
-    i, j = LaneLayout((lines, Mode(2, columns=8), Mode(2, rows=8)), ()).origin(lane())
-    j += wave() % 4 * 16
+        tiles, top, left = [[x] for x in acc], origin[0], origin[1] + consumer * len(acc) * MMA_M
+    columns = [mma_tile * MMA_M + wave() % 4 * 16 for mma_tile in range(len(acc))]
+    terms = [_column_terms(epilogue, left + column + lane() // 4) for column in columns]
 
-    for top in range(0, 2 * len(tiles[0][0]), subtile_m):
+    def if_in_group(row: int) -> AbstractContextManager[None]:
+        return when(top + row < epilogue.shape[0]) if epilogue.group else nullcontext()
+
+    def store_subtile(first: int) -> None:
         with when(is_leader):
             tma.wait_for_stores()
         tma.named_barrier(1 + consumer, WARPGROUP)
-        for mma_tile, (halves, of_tile) in enumerate(zip(tiles, terms, strict=True)):
-            for row in range(0, subtile_m, 16):
-                first = (top + row) // 2
-                if by_rows:
-                    at = _swizzled(i, j) + row * SWIZZLE_BYTES
-                else:
-                    at = _swizzled(j, i + row % MMA_M) + row // MMA_M * MMA_M * SWIZZLE_BYTES
-                with (
-                    when(origin[0] + top + row < epilogue.shape[0])
-                    if epilogue.group
-                    else nullcontext()
-                ):
-                    bits = epilogue.finished([x[first : first + 8] for x in halves], of_tile)
-                    tma.stmatrix(smem.advance(mma_tile * size + at), bits.view(u32), by_rows)
+        for row in range(0, subtile_m, 16):
+            slots = slice((first + row) // 2, (first + row) // 2 + 8)
+            with if_in_group(first + row):
+                for halves, of_tile, column in zip(tiles, terms, columns, strict=True):
+                    bits = epilogue.finished([x[slots] for x in halves], of_tile)
+                    _stage(smem.advance(column // box_n * size), row, column % box_n, bits, by_rows)
         tma.fence_proxy_async()
         tma.named_barrier(1 + consumer, WARPGROUP)
-        is_whole = _is_in_group(epilogue, origin[0] + top, subtile_m)
+        is_whole = _is_in_group(epilogue, top + first, subtile_m)
         with when(is_leader & is_whole):
-            for (mma_tile, left), row in product(
-                enumerate(lefts), range(0, subtile_m, subtile_m if by_rows else MMA_M)
+            for box, row in product(
+                range(boxes), range(0, subtile_m, subtile_m if by_rows else MMA_M)
             ):
-                corner = [left, origin[0] + top + row][:: 1 if by_rows else -1]
-                source = smem.advance(mma_tile * size + row * SWIZZLE_BYTES)
+                corner = [left + box * box_n, top + first + row][:: 1 if by_rows else -1]
+                source = smem.advance(box * size + row * SWIZZLE_BYTES)
                 tma.store(
                     source, tma.tensor_map("d_map"), corner + batch_coordinates("d_map", batch)
                 )
-        for mma_tile, left in enumerate(lefts) if epilogue.group else ():
+        if epilogue.group:
             with when(~is_whole):
-                _copy_out(
-                    epilogue, smem.advance(mma_tile * size), (origin[0] + top, left), subtile_m
-                )
+                _copy_out(epilogue, smem, (top + first, left), subtile_m, boxes)
+
+    for first in range(0, 2 * len(tiles[0][0]), subtile_m):
+        with if_in_group(first):
+            store_subtile(first)
+
+
+def _stage(box: Pointer, row: int, column: Value, bits: Value, by_rows: bool) -> None:
+    """Writes a warp's 16 x 16 of D to a swizzled box."""
+    if bits.type.element.size == 4:
+        layout = wgmma.acc_layout(16).transposed()
+        i, j = layout.origin(lane())
+        for slot, x in enumerate(bits):
+            down, across = layout.offset(slot)
+            at = _swizzled(i + down % 8, (column + j + across) * 4)
+            box.advance(at).advance((row + down // 8 * 8) * SWIZZLE_BYTES).cast(x.type).store(x)
+        return
+    lines = Mode(8, rows=1) if by_rows else Mode(8, columns=1)
+    i, j = LaneLayout((lines, Mode(2, columns=8), Mode(2, rows=8)), ()).origin(lane())
+    if by_rows:
+        at = _swizzled(i, (column + j) * 2) + row * SWIZZLE_BYTES
+    else:
+        at = _swizzled(column + j, (i + row % MMA_M) * 2) + row // MMA_M * MMA_M * SWIZZLE_BYTES
+    tma.stmatrix(box.advance(at), bits.view(u32), by_rows)
 
 
 def _exchanged(
@@ -252,15 +271,20 @@ def _is_in_group(epilogue: Epilogue, row: Value, rows: int) -> Value:
     )
 
 
-def _copy_out(epilogue: Epilogue, staged: Pointer, origin: Origin, rows: int) -> None:
-    member = thread() % WARPGROUP
+def _copy_out(epilogue: Epilogue, staged: Pointer, origin: Origin, rows: int, boxes: int) -> None:
+    member, type = thread() % WARPGROUP, epilogue.d.start.type
     with loop(member // 8, minimum(rows, epilogue.shape[0] - origin[0]), WARPGROUP // 8) as row:
-        bits = staged.advance(_swizzled(row, member % 8 * 8)).cast(u16).load(8)
-        epilogue.store_finished(origin[0] + row, origin[1] + member % 8 * 8, bits, COLUMNS)
+        first = staged.advance(_swizzled(row, member % 8 * 16)).cast(type)
+        vectors = [
+            first.advance(box * rows * SWIZZLE_BYTES).load(16 // type.size) for box in range(boxes)
+        ]
+        for box, bits in enumerate(vectors):
+            column = origin[1] + (box * 8 + member % 8) * len(bits)
+            epilogue.store_finished(origin[0] + row, column, bits, COLUMNS)
 
 
-def _swizzled(line: Value, element: Value) -> Value:
-    return line * SWIZZLE_BYTES + (element // 8 ^ line % 8) * 16
+def _swizzled(line: Value, byte: Value) -> Value:
+    return line * SWIZZLE_BYTES + (byte ^ line % 8 * 16)
 
 
 def _column_terms(epilogue: Epilogue, column: Value) -> list[Terms]:

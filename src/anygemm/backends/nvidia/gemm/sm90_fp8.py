@@ -73,7 +73,7 @@ def kernel(gpu: Gpu, kind: ProblemKind, dequants: Dequants, config: Config) -> K
                 pipeline.producer(gemm, consumer_registers=240) as work,
                 loop(work.k_start, work.k_stop, BLOCK_K) as k,
             ):
-                pipeline.producer_acquire()
+                pipeline.producer_acquire(work.tile)
                 pipeline.tma_load(work.tile, k)
                 pipeline.advance()
             with pipeline.consumers(gemm) as work:

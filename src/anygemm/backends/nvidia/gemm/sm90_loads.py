@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import product
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import groupby, product
 
 from anygemm.arrays import VECTOR_BYTES
 from anygemm.backends.nvidia.dequant.layout import TILE_K
@@ -23,10 +24,12 @@ from anygemm.lang import (
     argument,
     ceil_div,
     i32,
+    i64,
     minimum,
+    otherwise,
     round_up,
+    u32,
     when,
-    where,
 )
 from anygemm.lang.values import clamp
 from anygemm.problem.dynamic import is_multiple
@@ -34,6 +37,7 @@ from anygemm.problem.layout import PANEL
 from anygemm.problem.operand import Arguments, Dense, DenseKind, Operand, Packed, PackedKind
 
 MAX_BATCH_RANK = 2
+MAX_GATHERED_BYTES = VECTOR_BYTES << 32
 
 
 def suits_tma(x: Dense) -> bool:
@@ -76,6 +80,8 @@ class DenseStage:
     kind: DenseKind
     rows: int
     block_k: int
+    row_step: int = 0
+    """If this is not 0, a tile may load only its first rows, in boxes this tall."""
 
     @property
     def k_major(self) -> bool:
@@ -83,7 +89,7 @@ class DenseStage:
 
     @property
     def box_rows(self) -> int:
-        return self.rows if self.k_major else TILE_K
+        return (self.row_step or self.rows) if self.k_major else TILE_K
 
     @property
     def size(self) -> int:
@@ -100,14 +106,23 @@ class DenseStage:
     def prefetch_maps(self) -> None:
         tma.prefetch_map(tma.tensor_map(f"{self.name}_map"))
 
-    def load(self, stage: Pointer, row: Value, k: Value, batch: list[Value], full: Pointer) -> None:
+    def load(
+        self,
+        stage: Pointer,
+        row: Value,
+        k: Value,
+        batch: list[Value],
+        full: Pointer,
+        height: Value | None = None,
+    ) -> None:
         name, line_length = f"{self.name}_map", SWIZZLE_BYTES // self.kind.dtype.itemsize
-        for line, i in product(
-            range(self.block_k // line_length), range(0, self.rows, self.box_rows)
+        for i, line in product(
+            range(0, self.rows, self.box_rows), range(self.block_k // line_length)
         ):
             at = [k + line * line_length, row + i][:: 1 if self.k_major else -1]
             target = stage.advance((line * self.rows + i) * SWIZZLE_BYTES)
-            tma.load(target, tma.tensor_map(name), at + batch_coordinates(name, batch), full)
+            with when(i < height) if i and height is not None else nullcontext():
+                tma.load(target, tma.tensor_map(name), at + batch_coordinates(name, batch), full)
 
     def descriptors(self, stage: Pointer, row: Index) -> list[SmemDescriptor]:
         """Gives the descriptor of each MMA along K, which takes 32 bytes."""
@@ -118,32 +133,49 @@ class DenseStage:
 
 
 class GatheredRows:
-    """Copies a tile's rows of x from where they lie into a `DenseStage`, 16 bytes to a thread."""
+    """Copies a tile's rows of x from where they lie into a `DenseStage`, 16 bytes to a thread.
+
+    Four warps must keep up with the MMAs, so a copy may take only an instruction or two. Each
+    thread holds its rows' offsets in 32 bits, and rows past the group's last repeat that one.
+    """
 
     def __init__(
         self, stage: DenseStage, x: DenseMatrix, first_row: Value, member: Value, threads: int
     ) -> None:
-        self._stage, self._x, self._member = stage, replace(x, permutations={}), member
-        self._lines = range(0, stage.rows, threads // 8)
-        rows = [first_row + line + member // 8 for line in self._lines]
-        self._sources = [x.permutations[ROWS][minimum(row, x.shape[0] - 1)] for row in rows]
-        self._rows = x.shape[0] - first_row
+        self._stage, self._x, self._rows = stage, x, x.shape[0] - first_row
+        self._line, self._chunk = member // 8, member % 8
+        pitch = (x.strides[0] // VECTOR_BYTES).to(u32)
+        self._offsets = {
+            first: x.permutations[ROWS][
+                minimum(first_row + first + self._line, x.shape[0] - 1)
+            ].view(u32)
+            * pitch
+            for first in range(0, stage.rows, threads // 8)
+        }
 
-    def load(self, stage: Pointer, k: Value, row_step: int) -> None:
-        """Rows past the group's last are zeros, up to the MMA's height: a multiple of the step."""
-        line, chunk, length = self._member // 8, self._member % 8, SWIZZLE_BYTES // 2
-        column, atoms = k + chunk * 8, range(self._stage.block_k // length)
-        sizes = [clamp((self._x.shape[1] - column - atom * length) * 2, 0, 16) for atom in atoms]
-        for first, row in zip(self._lines, self._sources, strict=True):
-            at = (first + line) * SWIZZLE_BYTES + (chunk ^ (first % 8 + line) % 8) * 16
-            # If they were hoisted, the rows' addresses would not fit the producer's registers.
-            source = self._x.at(fence_operand(row), column)
-            with when(first // row_step * row_step < self._rows):
-                for atom, size in enumerate(sizes):
-                    target = stage.advance(at + atom * self._stage.rows * SWIZZLE_BYTES)
-                    sm80.cp_async(
-                        target, source + atom * length, where(first + line < self._rows, size, 0)
+    def load(self, stage: Pointer, k: Value) -> None:
+        left = self._x.shape[1] - k - self._chunk * 8
+        with when(k + self._stage.block_k <= self._x.shape[1]):
+            self._copy(stage, k, lambda column: VECTOR_BYTES)
+        with otherwise():
+            self._copy(stage, k, lambda column: clamp((left - column) * 2, 0, VECTOR_BYTES))
+
+    def _copy(self, stage: Pointer, k: Value, size: Callable[[int], Index]) -> None:
+        start, step = self._x.start + (k + self._chunk * 8), self._stage.box_rows
+        for top, lines in groupby(self._offsets, lambda first: first // step * step):
+            with when(top < self._rows):
+                for first in lines:
+                    # If they were hoisted, the addresses would not fit the producer's registers.
+                    source = start.advance(
+                        fence_operand(self._offsets[first]).to(i64) * VECTOR_BYTES
                     )
+                    chunk = self._chunk ^ (first % 8 + self._line) % 8
+                    target = stage.advance(self._line * SWIZZLE_BYTES + chunk * VECTOR_BYTES)
+                    for atom, column in enumerate(
+                        range(0, self._stage.block_k, SWIZZLE_BYTES // 2)
+                    ):
+                        at = target.advance((atom * self._stage.rows + first) * SWIZZLE_BYTES)
+                        sm80.cp_async(at, source + column, size(column))
 
 
 @dataclass(frozen=True)

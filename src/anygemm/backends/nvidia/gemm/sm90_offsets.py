@@ -78,7 +78,7 @@ def stage_layout(config: Config) -> DenseStage:
 
 def produce(pipeline: Pipeline, work: Work) -> None:
     with _each_stage(pipeline, work) as k:
-        pipeline.producer_acquire(loads_weights=False)
+        pipeline.producer_acquire(None)
         pipeline.tma_load_in_place_of_x(
             stage_layout(pipeline.config), work.tile, k // _GROUP_K * _GROUP_COLUMNS
         )

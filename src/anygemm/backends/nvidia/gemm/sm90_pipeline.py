@@ -39,7 +39,7 @@ from anygemm.lang.control import Variable, loop, otherwise, when
 from anygemm.lang.memory import Pointer, argument, shared, shared_scope
 from anygemm.lang.threads import barrier, block, lane, thread, wave
 from anygemm.lang.types import i32, u8
-from anygemm.lang.values import Index, Value, ceil_div, where
+from anygemm.lang.values import Index, Value, ceil_div, minimum, round_up, where
 from anygemm.problem.gemm import Problem
 from anygemm.problem.layout import HEADER_BYTES, PANEL
 from anygemm.problem.operand import Arguments
@@ -114,14 +114,19 @@ class Pipeline:
                 yield work._replace(tile=work.tile.half(wave() >= 4))
             sm90_epilogue.drain(self.config)
 
-    def producer_acquire(self, loads_weights: bool = True) -> None:
-        """Waits until the stage is empty, and tells its `full` barrier what bytes to expect."""
-        stage = self.stage.value
+    def producer_acquire(self, tile: Tile | None) -> None:
+        """Waits until the stage is empty, and tells its `full` barrier what bytes to expect.
+
+        Those are a tile's operands, or with None, something else that takes the place of x.
+        """
+        stage, config = self.stage.value, self.config
         self._empty.wait(stage, self._phase.value ^ 1)
-        of_x = 0 if self.config.gathers else self.x.loaded_bytes
+        size: Index = 0 if config.gathers else self.x.loaded_bytes
+        if tile and config.row_step:
+            size = size // config.block_m * self._height(tile)
         with self._one_producer():
             self._full.arrive_expect_tx(
-                stage, of_x + self.config.halves * self.b.loaded_bytes * loads_weights
+                stage, size + (config.halves * self.b.loaded_bytes if tile else 0)
             )
 
     def tma_load(self, tile: Tile, k: Value) -> None:
@@ -132,10 +137,13 @@ class Pipeline:
                     self.smem(stage, half)[1], tile.column, k, tile.batch, self._full.start + stage
                 )
         if not self.config.gathers:
-            self.x.load(self.smem(stage)[0], tile.row, k, tile.batch, self._full.start + stage)
+            height = [self._height(tile)] if self.config.row_step else []
+            self.x.load(
+                self.smem(stage)[0], tile.row, k, tile.batch, self._full.start + stage, *height
+            )
 
     def gather(self, rows: GatheredRows, k: Value) -> None:
-        rows.load(self.smem(self.stage.value)[0], k, self.config.row_step or self.config.block_m)
+        rows.load(self.smem(self.stage.value)[0], k)
         self._full.arrive_after_cp_async(self.stage.value)
 
     def tma_load_in_place_of_x(self, other: DenseStage, tile: Tile, k: Value) -> None:
@@ -150,6 +158,11 @@ class Pipeline:
     def consumer_release(self, stage: Value) -> None:
         with when(lane() == 0):
             self._empty.arrive(stage)
+
+    def _height(self, tile: Tile) -> Value:
+        return minimum(
+            round_up(tile.stop_row - tile.row, self.config.row_step), self.config.block_m
+        )
 
     def _one_producer(self) -> AbstractContextManager[None]:
         is_first = thread() == self.config.consumers * WARPGROUP

@@ -42,6 +42,7 @@ from anygemm.backends.nvidia.gemm.inputs import Inputs, likely_rows
 from anygemm.backends.nvidia.gemm.sm90_config import Config
 from anygemm.backends.nvidia.gemm.sm90_loads import (
     MAX_BATCH_RANK,
+    MAX_GATHERED_BYTES,
     DenseStage,
     GatheredRows,
     OperandStage,
@@ -95,7 +96,7 @@ def kernel(gpu: Gpu, kind: ProblemKind, x: DenseKind, dequants: Dequants, config
             with pipeline.producer(gemm, consumer_registers=224 if config.gathers else 232) as work:
                 x_rows = _gathered_rows(pipeline, gemm, work.tile) if config.gathers else None
                 with loop(work.k_start, work.k_stop, config.block_k) as k:
-                    pipeline.producer_acquire()
+                    pipeline.producer_acquire(work.tile)
                     pipeline.tma_load(work.tile, k)
                     if x_rows:
                         pipeline.gather(x_rows, k)
@@ -234,7 +235,7 @@ class _Weights:
 
 
 def _stage_layouts(config: Config, x: DenseKind, b: Kind) -> tuple[OperandStage, OperandStage]:
-    activations = DenseStage("x", x, config.block_m, config.block_k)
+    activations = DenseStage("x", x, config.block_m, config.block_k, config.row_step)
     if isinstance(b, PackedKind):
         format = b.layout.format
         is_scaled_once = format.block_length == MAX_EXTENT and len(format.block_planes) == 1
@@ -251,6 +252,7 @@ def supports(backend: GpuBackend, problem: Problem) -> Inputs | None:
     """Gives the inputs for this kernel, if it can run the problem."""
     b, can_load = problem.b, "wgmma" in backend.gpu.target.features and tma_can_load(problem.b)
     can_load &= tma_can_load(problem.up or b)
+    can_load &= not problem.a_rows or problem.m * problem.a.strides[-2] < MAX_GATHERED_BYTES
     inputs = Inputs.of(backend, problem, k_major=False) if can_load else None
     if not inputs or not isinstance(b, Packed) or not b.layout.format.offset:
         return inputs

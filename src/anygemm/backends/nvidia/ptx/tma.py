@@ -37,7 +37,7 @@ class Mbarriers:
         text = "mbarrier.init.shared::cta.b64 [%0], %1;"
         _ptx("mbarrier.init", text, [], [shared_address, i32]).issue(self.start + which, arrivals)
 
-    def arrive_expect_tx(self, which: Index, bytes: int) -> None:
+    def arrive_expect_tx(self, which: Index, bytes: Index) -> None:
         text = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
         _ptx("mbarrier.expect", text, [], [shared_address, i32]).issue(self.start + which, bytes)
 
