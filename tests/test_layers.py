@@ -88,13 +88,14 @@ def test_an_unused_expert_or_weight_may_be_nan(tokens):
 
 
 @pytest.mark.parametrize("where", ["cpu", "sim:sm_90", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_many_tokens_go_in_parts_and_slices(monkeypatch, where):
+@pytest.mark.parametrize("format", ["mxfp4", ag.Format("e4m3", "float32", (16, 64))], ids=str)
+def test_many_tokens_go_in_parts_and_slices(monkeypatch, where, format):
     plans, plan = [], planner.plan
     monkeypatch.setattr(planner, "MAX_WORKSPACE", (1 << 20) + 90_000)
     monkeypatch.setattr(planner, "MIN_SLICE", 128)
     monkeypatch.setattr(planner, "plan", lambda *given: plans.append(plan(*given)) or plans[-1])
     forget_plans()
-    case = LayerCase("bfloat16", "mxfp4", (131,), widths=(264, 48), biases=True)
+    case = LayerCase("bfloat16", format, (131,), widths=(264, 48), biases=True)
     assert check(case, where) == []
     forget_plans()
     assert "66 tokens and 128 columns at a time" in plans[-1].plan.summary

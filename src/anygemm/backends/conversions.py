@@ -160,13 +160,15 @@ def _untiled(x: Packed, plane: Plane) -> Dense:
     return Dense(x.base, (*x.batch, *sides), strides, x.offset + start, plane.dtype, aligned=False)
 
 
-def copy(backend: Backend, x: Dense, y: Dense) -> Launch:
+def copy(backend: Backend, x: Dense, y: Dense, rows: Dense | None = None) -> Launch:
+    """If `rows` is given, it names the row of x that each row of y takes."""
     x, y = merged_batches([x, y])
     length = max(convert.COPY_BYTES // x.dtype.itemsize, 1)
     shape, axis = (x.shape[-2], x.shape[-1]), y.kind.axis
     count = math.prod(x.batch) * ceil_div(shape[axis], length) * shape[1 - axis]
-    settings = x.kind, y.kind, len(x.batch)
-    return backend.each(count, convert.copy, settings, arguments_of(x, y, shape))
+    settings = x.kind, y.kind, len(x.batch), rows is not None
+    arguments = arguments_of(x, y, shape) | (rows.arguments("x_rows") if rows else {})
+    return backend.each(count, convert.copy, settings, arguments)
 
 
 def repack(backend: Backend, x: Dense, y: Dense, bits: tuple[int, int], columns: int) -> Launch:

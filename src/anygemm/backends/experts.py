@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from anygemm.backends import conversions, rewriting, schedules
 from anygemm.backends.base import Backend
-from anygemm.backends.split_k import MAX_WORKSPACE
+from anygemm.backends.workspace import ALIGNMENT, MAX_WORKSPACE
 from anygemm.common import routing
 from anygemm.formats import dtypes
 from anygemm.formats.dtypes import DType
@@ -27,12 +27,11 @@ from anygemm.problem.dynamic import Dynamic
 from anygemm.problem.experts import Layer
 from anygemm.problem.gemm import Grouping, Problem
 from anygemm.problem.operand import Arguments, Dense, Packed
-from anygemm.runtime.plan import Launch, Plan
+from anygemm.runtime.plan import Launch, Plan, in_turn
 
 SCRATCH = "scratch"
 """The base of what passes between the launches. Each product has its own workspace besides."""
 MIN_SLICE = 512
-_ALIGNMENT = 256
 _MAX_SORTING_BLOCKS = 16
 
 
@@ -57,14 +56,10 @@ def plan(backend: Backend, layer: Layer) -> LayerPlan:
         else:
             parts = [layer.part(i, i + tokens) for i in range(0, layer.tokens, tokens)]
         plans, scratch = zip(*(_Part(backend, part, columns).plan() for part in parts), strict=True)
-        workspace = max(x.workspace for x in plans)
-        if workspace + max(scratch) <= MAX_WORKSPACE or tokens == 1:
-            launches = tuple(launch for x in plans for launch in x.launches)
-            summary = f"{plans[0].summary}; {tokens} tokens and {columns} columns at a time"
-            return LayerPlan(
-                replace(plans[0], summary=summary, launches=launches, workspace=workspace),
-                max(scratch),
-            )
+        whole = in_turn(plans)
+        if whole.workspace + max(scratch) <= MAX_WORKSPACE or tokens == 1:
+            summary = f"{whole.summary}; {tokens} tokens and {columns} columns at a time"
+            return LayerPlan(replace(whole, summary=summary), max(scratch))
         room //= 2
 
 
@@ -126,7 +121,7 @@ class _Part:
     def _take(self, rows: int, columns: int, dtype: DType) -> Dense:
         """Each row starts on 16 bytes, and has room for whole vectors."""
         pitch = round_up(int(columns), 16) * dtype.itemsize
-        start, self._end = self._end, round_up(self._end + int(rows) * pitch, _ALIGNMENT)
+        start, self._end = self._end, round_up(self._end + int(rows) * pitch, ALIGNMENT)
         return Dense(SCRATCH, (rows, columns), (pitch, dtype.itemsize), start, dtype, aligned=True)
 
     def _product(self, problem: Problem, a: Dense, d: Dense, gathers: bool) -> Plan:

@@ -5,21 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from anygemm.arrays import Shape
 from anygemm.backends import conversions, schedules
 from anygemm.backends.base import Backend
-from anygemm.backends.split_k import MAX_WORKSPACE
+from anygemm.backends.workspace import MAX_WORKSPACE, with_staged
 from anygemm.formats import dtypes
 from anygemm.formats.dtypes import DType
-from anygemm.lang import round_up
 from anygemm.problem.gemm import Problem
 from anygemm.problem.operand import Dense, Packed
 from anygemm.problem.output import Output
-from anygemm.runtime.plan import Plan
+from anygemm.runtime.plan import Plan, in_turn
 
-_ALIGNMENT = 256
 _PART_MULTIPLE = 64
 """A part of A begins a packed tile, whichever way that lies."""
 
@@ -28,7 +27,9 @@ def solutions(backend: Backend, problem: Problem) -> Iterator[Plan]:
     """Gives every plan that can run the problem, best first."""
     a, b = problem.a, problem.b
     if isinstance(a, Packed) and isinstance(b, Packed) and (a.kind.permutes_k or b.kind.permutes_k):
-        return _dequantizing(backend, problem, *(("a", a) if b.kind.permutes_k else ("b", b)))
+        return iter(
+            [_dequantizing(backend, problem, *(("a", a) if b.kind.permutes_k else ("b", b)))]
+        )
     if problem.output.is_gated:
         if not (split := _with_halves(problem)):
             return iter([_gate_apart(backend, problem)])
@@ -38,7 +39,7 @@ def solutions(backend: Backend, problem: Problem) -> Iterator[Plan]:
     return backend.solutions(problem)
 
 
-def _dequantizing(backend: Backend, problem: Problem, name: str, x: Packed) -> Iterator[Plan]:
+def _dequantizing(backend: Backend, problem: Problem, name: str, x: Packed) -> Plan:
     """Kernels can gather K in an act-order operand's order only from a dense one.
 
     So the other operand is first dequantized, to float64, which holds any format's values.
@@ -51,25 +52,14 @@ def _dequantizing(backend: Backend, problem: Problem, name: str, x: Packed) -> I
             f"float64, but it is {x.shape}; dequantize() it first"
         )
 
-    def with_copy(copy: Dense) -> Problem:
+    def solve(copy: Dense) -> Plan:
         held = copy.broadcast(x.shape)
         a, b = (held, problem.b) if name == "a" else (problem.a, held)
-        return replace(problem, a=a, b=b, acc_dtype=dtypes.float64)
+        return next(solutions(backend, replace(problem, a=a, b=b, acc_dtype=dtypes.float64)))
 
-    start = round_up(
-        next(
-            solutions(backend, with_copy(Dense.in_workspace(source.shape, dtypes.float64)))
-        ).workspace,
-        _ALIGNMENT,
-    )
-    copy = Dense.in_workspace(source.shape, dtypes.float64, start)
-    launch = conversions.dequantize(backend, source, copy)
-    for plan in solutions(backend, with_copy(copy)):
-        if plan.workspace <= start:
-            summary = f"{plan.summary}; {name.upper()} first dequantized"
-            yield replace(
-                plan, summary=summary, launches=(launch, *plan.launches), workspace=start + size
-            )
+    copy = Dense.in_workspace(source.shape, dtypes.float64)
+    plan = with_staged(copy, solve, partial(conversions.dequantize, backend, source))
+    return replace(plan, summary=f"{plan.summary}; {name.upper()} first dequantized")
 
 
 def _with_halves(problem: Problem) -> Problem | None:
@@ -107,33 +97,21 @@ def _gate_apart(backend: Backend, problem: Problem) -> Plan:
         if problem.m <= rows
         else [problem.rows(i, i + rows) for i in range(0, problem.m, rows)]
     )
-    plans = [_gate_part(backend, part, (*matrices, part.m, part.n), dtype) for part in parts]
-    workspace = max(plan.workspace for plan in plans)
-    if workspace > MAX_WORKSPACE:
+    plan = in_turn([_gate_part(backend, x, (*matrices, x.m, x.n), dtype) for x in parts])
+    if plan.workspace > MAX_WORKSPACE:
         raise ValueError(
             "the gate's columns do not end on a panel of b, so the product must fit the "
             "workspace; split the batch"
         )
-    return replace(
-        plans[0],
-        name=f"{plans[0].name}, gated apart",
-        launches=tuple(launch for plan in plans for launch in plan.launches),
-        workspace=workspace,
-    )
+    return replace(plan, name=f"{plan.name}, gated apart")
 
 
 def _gate_part(backend: Backend, problem: Problem, shape: Shape, dtype: DType) -> Plan:
-    def solve(offset: int) -> tuple[Plan, Plan]:
-        whole = Dense.in_workspace(shape, dtype, offset).broadcast((*problem.batch, *shape[-2:]))
+    def solve(staged: Dense) -> Plan:
+        whole = staged.broadcast((*problem.batch, *shape[-2:]))
         plain = replace(problem, output=replace(problem.output, d=whole, epilogue=None))
-        gate = Output(problem.d, whole, epilogue=problem.output.epilogue, is_scaled=False)
-        first, second = (
-            next(solutions(backend, x))
-            for x in (plain, replace(problem.without_product(), output=gate))
-        )
-        return first, second
+        gated = Output(problem.d, whole, epilogue=problem.output.epilogue, is_scaled=False)
+        halves = plain, replace(problem.without_product(), output=gated)
+        return in_turn([next(solutions(backend, x)) for x in halves])
 
-    start = round_up(max(plan.workspace for plan in solve(0)), _ALIGNMENT)
-    product, gate = solve(start)
-    size = math.prod(shape) * dtype.itemsize
-    return replace(product, launches=product.launches + gate.launches, workspace=start + size)
+    return with_staged(Dense.in_workspace(shape, dtype), solve)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from anygemm.backends.base import Backend
+from anygemm.backends.workspace import MAX_WORKSPACE
 from anygemm.common.dense import DenseMatrix
 from anygemm.common.numbers import PART_TYPES
 from anygemm.common.scheduler import FALLBACK, Gemm, count_tiles, tile_arguments
@@ -18,7 +19,6 @@ from anygemm.runtime.plan import Plan
 
 SLICE_MULTIPLE = 128
 """A slice's K is a multiple of this, which every kernel's block_k divides."""
-MAX_WORKSPACE = 64 << 20
 OFFERED_SPLITS = (2, 5, 8)
 _VECTOR = 4
 

@@ -92,12 +92,15 @@ def clear(index: Value) -> None:
     pointer_argument("y", u32)[index] = 0
 
 
-def copy(index: Value, source: DenseKind, target: DenseKind, batch_rank: int) -> None:
+def copy(
+    index: Value, source: DenseKind, target: DenseKind, batch_rank: int, gathers: bool
+) -> None:
     axis, count = target.axis, max(COPY_BYTES // source.dtype.itemsize, 1)
     along, across, matrix = digits(index, ceil_div(shape()[axis], count), shape()[1 - axis])
     batch = batch_digits(matrix, batch_rank)
     at = (across, along * count) if axis == COLUMNS else (along * count, across)
-    bits = DenseMatrix.declare("x", source, shape(), batch).load(*at, count, axis)
+    x = DenseMatrix.declare("x", source, shape(), batch)
+    bits = (x.gathered("x_rows") if gathers else x).load(*at, count, axis)
     if source.dtype != target.dtype:
         bits = narrow(widen(bits, source.dtype, f32), target.dtype)
     DenseMatrix.declare("y", target, shape(), batch).store(*at, bits, axis)

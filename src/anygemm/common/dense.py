@@ -79,6 +79,10 @@ class DenseMatrix:
         )
         return replace(self, kind=kind, permutations=self.permutations | {axis: permutation})
 
+    def gathered(self, rows: str) -> DenseMatrix:
+        """Gives the matrix of those rows that the int32 array of this name lists."""
+        return self.permuted(ROWS, matrix_start(rows, []).cast(i32))
+
     def rebased(
         self, rebase: Callable[[Pointer], Pointer], row: Index, column: Index
     ) -> DenseMatrix:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from anygemm.common.bits import move_bits, packing_moves
 from anygemm.common.blocks import BlockEntries
 from anygemm.common.dense import Extents, matrix_start
-from anygemm.formats import Format
+from anygemm.formats import MAX_EXTENT, Format
 from anygemm.formats.format import Plane
 from anygemm.lang.memory import Pointer, argument, pointer_argument
 from anygemm.lang.types import Type, f32, f64, i32, i64, u8, u32
@@ -103,6 +103,16 @@ class PackedMatrix:
 
     # Scales, and the other planes that have an entry for each block
 
+    def grid_row(self, plane: Plane, row: Index) -> Index:
+        """Gives the row of a plane that has a stored row's entries."""
+        assert plane.block is not None
+        return row if plane.block[0] == 1 else (row + self.row_origin) // plane.block[0]
+
+    @property
+    def row_origin(self) -> Index:
+        """See `Packed.row_origin`."""
+        return self._size("row_origin").to(i32) if 1 < self.format.block_rows < MAX_EXTENT else 0
+
     def entry_pointer(self, plane: Plane, grid_row: Index, grid_column: Index) -> Pointer:
         start, size = (self._size(f"{plane.name}_{field}") for field in ("start", "panel"))
         panel = self.start.advance(start + grid_row // PANEL * size).cast(Type("uint", plane.bits))
@@ -132,7 +142,7 @@ class PackedMatrix:
         """Loads an element's entry in a plane. An element past the edge has the edge's."""
         assert plane.block is not None
         row, column = (minimum(at, n - 1) for at, n in zip((row, column), self.shape, strict=True))
-        pointer = self.entry_pointer(plane, row // plane.block[0], column // plane.block[1])
+        pointer = self.entry_pointer(plane, self.grid_row(plane, row), column // plane.block[1])
         return pointer.load().to(u32)
 
     def block_of(self, row: Index, column: Index) -> BlockEntries:

@@ -16,7 +16,6 @@ from anygemm.common.groups import Groups
 from anygemm.common.numbers import PART_TYPES, narrow, widen
 from anygemm.lang import (
     COLUMNS,
-    ROWS,
     Value,
     Variable,
     argument,
@@ -117,7 +116,7 @@ def weighted_sum(index: Value, kind: SumKind) -> None:
     number, token = (x.to(i32) for x in digits(index, ceil_div(columns, SUM_VECTOR)))
     source = DenseMatrix.declare("x", kind.rows, (tokens * top_k, columns), [])
     if kind.is_sorted:
-        source = source.permuted(ROWS, matrix_start("places", []).cast(i32))
+        source = source.gathered("places")
     chosen = DenseMatrix.declare("experts", kind.experts, (tokens, as_value(top_k)), [])
     weights = DenseMatrix.declare("weights", kind.weights, chosen.shape, [])
     total, column = Variable(0, type.x(SUM_VECTOR)), number * SUM_VECTOR

@@ -9,13 +9,13 @@ from functools import reduce
 from typing import Any, TypeGuard
 
 from anygemm.common import groups
-from anygemm.common.dense import DenseMatrix, batch_digits, matrix_start
+from anygemm.common.dense import DenseMatrix, batch_digits
 from anygemm.common.epilogue import Epilogue, GroupRows, is_zero, scalar
 from anygemm.common.groups import Groups, GroupTile, row_alignment
 from anygemm.common.loaders import DenseLoader, Loader, PackedLoader, declare_loader
 from anygemm.common.packed import exponents
 from anygemm.common.scaling import Dequant, scales_in_range
-from anygemm.lang.layouts import COLUMNS, ROWS
+from anygemm.lang.layouts import COLUMNS
 from anygemm.lang.memory import argument
 from anygemm.lang.types import i32
 from anygemm.lang.values import Index, Value, constant, maximum, minimum, where
@@ -162,7 +162,7 @@ class Gemm:
 
     def gathered(self, a: DenseMatrix) -> DenseMatrix:
         """Gives the matrix whose rows are those that the product takes from A."""
-        return a.permuted(ROWS, matrix_start("a_rows", []).cast(i32)) if self.kind.gathers else a
+        return a.gathered("a_rows") if self.kind.gathers else a
 
     def _loader(self, name: str, batch: list[Value]) -> Loader:
         which = int(name != "a")

@@ -286,6 +286,9 @@ def _gates() -> Iterator[Case]:
     gated = partial(Case, d="bfloat16", c="float32", alpha=1 / 16, epilogue="swiglu")
     yield gated("fp8_row", "mxfp4", sizes[:2])
     yield gated("mxfp4", "mxfp4", sizes[1:])
+    # Up's scales start within a panel of their plane, and go on into the next.
+    yield gated("bfloat16", "fp8_block", ((5, 2 * 1152, 264), (70, 2 * 1152, 264)))
+    yield gated("float32", Format("e2m3", "e8m0", (32, 32)), ((5, 2 * 288, 72), (70, 2 * 288, 72)))
     yield gated("int8", "int8", sizes[1:], alpha=2.0**-14)
     yield gated("bfloat16", "mxfp4", sizes[1:], layouts="rrrr")
     yield gated("bfloat16", "bfloat16", sizes[1:], layouts="crsc")

@@ -117,6 +117,7 @@ def layers() -> Iterator[LayerCase | RowsCase]:
     yield LayerCase("bfloat16", "bfloat16", (1, 3, 70), top_k=4)
     for format in (*FORMATS.values(), Q4_K, ACT_ORDER):
         yield LayerCase("bfloat16", format, (1, 70), top_k=3)
+    yield LayerCase("bfloat16", "fp8_block", (1, 5, 70), widths=(264, 128))
     yield LayerCase("float16", "nvfp4", (1, 3, 150), epilogue="geglu", biases=True, is_pair=True)
     yield LayerCase("float16", "float16", (3, 150), layouts="sr", biases=True, is_pair=True)
     yield LayerCase("float32", "mxfp6", (1, 70), epilogue="relu", layouts="nc")

@@ -149,6 +149,8 @@ class Packed(_Matrices):
     """The range of its scales, if the host can read the header."""
     cut_from: Geometry | None = None
     """Where the planes lie, if these are only some rows of a larger matrix."""
+    row_origin: int = 0
+    """A plane whose blocks span rows may then start this many rows early, as its panel does."""
 
     @classmethod
     def new(cls, layout: Layout, shape: Shape, base: str) -> Packed:
@@ -169,18 +171,23 @@ class Packed(_Matrices):
 
     @property
     def row_multiple(self) -> int:
-        """Every plane has a panel that begins at each multiple of this many stored rows."""
-        return PANEL * (self.layout.format.block_rows % MAX_EXTENT or 1)
+        """A panel of codes, and a block, begins at each multiple of this many stored rows."""
+        return math.lcm(PANEL, self.layout.format.block_rows % MAX_EXTENT or 1)
 
     def rows(self, start: int, stop: int) -> Packed:
         """Takes some stored rows, from a `row_multiple` on."""
         whole = self.geometry
-        skips = [start // (x.plane.block or (1, 1))[0] // PANEL * x.panel for x in whole.regions]
+        heights = [(x.plane.block or (1, 1))[0] for x in whole.regions]
+        panels = [(start + self.row_origin * (n > 1)) // (n * PANEL) for n in heights]
+        skips = [n * x.panel for n, x in zip(panels, whole.regions, strict=True)]
+        origin = (start + self.row_origin) % (self.layout.format.block_rows * PANEL)
         moved = zip(whole.regions, skips, strict=True)
         regions = tuple(x._replace(start=x.start + skip - skips[0]) for x, skip in moved)
         parts = Geometry(regions, whole.matrix)
         shape = (*self.batch, min(stop, self.shape[-2]) - start, self.shape[-1])
-        return replace(self, shape=shape, offset=self.offset + skips[0], cut_from=parts)
+        return replace(
+            self, shape=shape, offset=self.offset + skips[0], cut_from=parts, row_origin=origin
+        )
 
     @property
     def nbytes(self) -> int:
@@ -191,7 +198,7 @@ class Packed(_Matrices):
         return PackedKind(self.layout, self.transposed)
 
     def arguments(self, name: str) -> Arguments:
-        found = super().arguments(name)
+        found = super().arguments(name) | {f"{name}_row_origin": self.row_origin}
         for plane, start, panel in self.geometry.regions:
             found |= {f"{name}_{plane.name}_start": start, f"{name}_{plane.name}_panel": panel}
         return found

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from anygemm.lang import Kernel, llvm
@@ -70,3 +70,14 @@ class Plan:
     def assembly(self) -> str:
         """The assembly of its kernels, in order. On NVIDIA it is PTX."""
         return "\n".join(llvm.assembly(launch.key.trace()) for launch in self.launches)
+
+
+def in_turn(plans: Sequence[Plan]) -> Plan:
+    """Runs plans one after another, in one workspace. The first gives its name."""
+    return replace(
+        plans[0],
+        launches=tuple(launch for plan in plans for launch in plan.launches),
+        workspace=max(plan.workspace for plan in plans),
+        rescales=any(plan.rescales for plan in plans),
+        tolerance=max(plan.tolerance for plan in plans),
+    )

@@ -11,7 +11,7 @@ import pytest
 
 from anygemm import offline
 from anygemm.conformance.cases import ACT_ORDER, Q4_K
-from anygemm.formats import Format
+from anygemm.formats import FORMATS, Format
 from anygemm.lang import llvm
 
 FROM_WHEEL = os.pathsep.join(str(Path(folder, "nvidia/cu13/bin")) for folder in sys.path)
@@ -96,10 +96,15 @@ def test_fp8_tensor_cores(a, b):
 @pytest.mark.parametrize("tokens", [1, 64, 512, 4096])
 @pytest.mark.parametrize(("format", "count", "top_k"), [("mxfp4", 128, 8), ("int4", 32, 4)])
 def test_layers_of_experts(format, count, top_k, tokens):
-    sizes = tokens, count, top_k, 2048, 768
-    plan = offline.layer_plan("sm_90", "bfloat16", format, sizes).plan
-    assert "tiled" not in plan.summary
+    plan = offline.layer_plan("sm_90", "bfloat16", format, (tokens, count, top_k, 2048, 768)).plan
     assert_assembles(plan, "sm_90")
+
+
+@pytest.mark.parametrize("format", ["bfloat16", *FORMATS, Q4_K], ids=str)
+def test_every_format_of_experts_is_fused_on_a_fast_kernel(format):
+    for tokens in (1, 64, 4096):
+        plan = offline.layer_plan("sm_90", "bfloat16", format, (tokens, 128, 8, 2048, 768)).plan
+        assert not re.search("tiled|apart", plan.summary)
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_100", "sm_120"])

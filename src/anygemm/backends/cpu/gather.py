@@ -11,7 +11,7 @@ from dataclasses import replace
 from anygemm.backends import conversions
 from anygemm.backends.cpu.chip import Cpu
 from anygemm.backends.cpu.tasks import useful_threads
-from anygemm.backends.split_k import MAX_WORKSPACE
+from anygemm.backends.workspace import MAX_WORKSPACE
 from anygemm.common.convert import shape
 from anygemm.common.dense import DenseMatrix
 from anygemm.common.packed import PackedMatrix

@@ -33,6 +33,7 @@ class GpuBackend(Backend):
     def solutions(self, problem: Problem) -> Iterator[Plan]:
         if problem.acc_dtype != dtypes.float64:
             yield from self.fast_plans(problem)
+            yield from contiguous.gathered_plans(self, problem, self.fast_plans)
         yield from contiguous.plans(self, problem)
         # The general kernel's tiles can be narrower along M than along N.
         problem = problem.transposed() if problem.n < min(problem.m, 64) else problem

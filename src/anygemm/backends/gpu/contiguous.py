@@ -1,22 +1,21 @@
-"""An operand with no unit stride is copied into the workspace, where fast kernels can read it."""
+"""Copies an operand that fast kernels cannot read where it lies into the workspace."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from anygemm.backends import conversions
 from anygemm.backends.base import Backend
-from anygemm.backends.split_k import MAX_WORKSPACE
-from anygemm.lang import COLUMNS, round_up
+from anygemm.backends.workspace import MAX_WORKSPACE, with_staged
+from anygemm.lang import COLUMNS
 from anygemm.problem.gemm import Problem
 from anygemm.problem.operand import Dense
 from anygemm.runtime.plan import Plan
 
 MIN_SIDE = 256
 """With M or N below this, elements are not read often enough to repay the copy."""
-_ALIGNMENT = 256
 
 
 def plans(backend: Backend, problem: Problem) -> Iterator[Plan]:
@@ -38,20 +37,32 @@ def plans(backend: Backend, problem: Problem) -> Iterator[Plan]:
         rest = replace(problem, a=held) if x is problem.a else replace(problem, b=held)
         return next(backend.solutions(rest))
 
-    # The inner plan has the start of the workspace.
-    start = round_up(solve(_compact(source, 0)).workspace, _ALIGNMENT)
-    copy, end = _compact(source, start), start + math.prod(source.shape) * x.dtype.itemsize
-    if end > MAX_WORKSPACE:
+    compact = Dense.in_workspace(source.shape, x.dtype, by_rows=x.kind.axis == COLUMNS)
+    plan = with_staged(compact, solve, partial(conversions.copy, backend, source))
+    if plan.workspace <= MAX_WORKSPACE:
+        yield _named(plan, name)
+
+
+def gathered_plans(
+    backend: Backend, problem: Problem, fast_plans: Callable[[Problem], Iterator[Plan]]
+) -> Iterator[Plan]:
+    """Gathers A's rows first, for kernels that cannot. A layer's planner minds the limit."""
+    a = problem.a
+    if not problem.a_rows or not isinstance(a, Dense):
         return
-    plan = solve(copy)
-    yield replace(
-        plan,
-        name=f"{plan.name}, gathering {name}",
-        summary=f"{plan.summary}; {name} first made contiguous",
-        launches=(conversions.copy(backend, source, copy), *plan.launches),
-        workspace=end,
+
+    def plans_with(copy: Dense) -> Iterator[Plan]:
+        return fast_plans(replace(problem, a=copy.broadcast(a.shape), a_rows=None))
+
+    source = a.without_repeats
+    compact, fill = (
+        Dense.in_workspace(source.shape, a.dtype),
+        partial(conversions.copy, backend, source, rows=problem.a_rows),
     )
+    if next(plans_with(compact), None):
+        yield _named(with_staged(compact, lambda copy: next(plans_with(copy)), fill), "A")
 
 
-def _compact(x: Dense, offset: int) -> Dense:
-    return Dense.in_workspace(x.shape, x.dtype, offset, by_rows=x.kind.axis == COLUMNS)
+def _named(plan: Plan, operand: str) -> Plan:
+    summary = f"{plan.summary}; {operand} first made contiguous"
+    return replace(plan, name=f"{plan.name}, gathering {operand}", summary=summary)

@@ -8,12 +8,12 @@ from dataclasses import replace
 from anygemm.backends.gpu.backend import GpuBackend
 from anygemm.backends.nvidia.gemm import sm80_small_m, sm90_fp8, sm90_wgmma
 from anygemm.backends.nvidia.quantize import choice
-from anygemm.backends.split_k import MAX_WORKSPACE
+from anygemm.backends.workspace import MAX_WORKSPACE
 from anygemm.common.convert import ConversionKind
 from anygemm.lang import COLUMNS
 from anygemm.problem.gemm import Problem
 from anygemm.problem.operand import Arguments, Packed
-from anygemm.runtime.plan import Launch, Plan
+from anygemm.runtime.plan import Launch, Plan, in_turn
 
 
 class NvidiaBackend(GpuBackend):
@@ -45,14 +45,7 @@ class NvidiaBackend(GpuBackend):
     def _in_parts(self, problem: Problem, rows: int) -> Plan:
         """Takes A a few rows at a time, because a copy of it all would not fit the workspace."""
         parts = [next(self._plans(problem.rows(i, i + rows))) for i in range(0, problem.m, rows)]
-        return replace(
-            parts[0],
-            summary=f"{parts[0].summary}; {rows} rows at a time",
-            launches=tuple(launch for part in parts for launch in part.launches),
-            workspace=max(part.workspace for part in parts),
-            rescales=any(part.rescales for part in parts),
-            tolerance=max(part.tolerance for part in parts),
-        )
+        return replace(in_turn(parts), summary=f"{parts[0].summary}; {rows} rows at a time")
 
 
 def _weights_as_b(problem: Problem) -> Problem:

@@ -100,7 +100,9 @@ def pieces_in_global(matrix: PackedMatrix, row: Index, column: Index) -> dict[Pl
     layout = matrix.layout
     return {
         x.plane: matrix.entry_pointer(
-            x.plane, row // x.rows // PANEL * PANEL, column // x.span * layout.per_tile(x.plane)
+            x.plane,
+            matrix.grid_row(x.plane, row) // PANEL * PANEL,
+            column // x.span * layout.per_tile(x.plane),
         )
         for x in streams(PackedKind(layout, transposed=False))
     }
@@ -126,7 +128,9 @@ class TileScales:
             if plane.block[0] == 1:
                 self.loaded[plane.name] = (entries + lane() // 4 * (2 * count)).load(2 * count)
             else:
-                index = self._layout.entry_index(plane, row // plane.block[0] % PANEL, 0)
+                index = self._layout.entry_index(
+                    plane, loader.matrix.grid_row(plane, row) % PANEL, 0
+                )
                 self.loaded[plane.name] = vector([(entries + index).load(count)] * 2)
         self.entries = [
             BlockEntries(self._layout.format, cache(partial(self._load, half))) for half in range(2)

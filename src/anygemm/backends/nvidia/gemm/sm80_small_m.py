@@ -391,7 +391,8 @@ def _config(gpu: Gpu, problem: Problem, layout: Layout, held: tuple[int, int]) -
         most_warps = _warps_per_sm(layout, block_m, panels, per_sm) // per_sm
     else:
         # Each block of a grouped product first has to find its group, so wider ones pay.
-        is_wide = problem.sizes and block_m == 8 and (halves == 1 or problem.rows_together > 1)
+        is_wide = is_uneven and block_m == 8 and layout.format.element.bits == 4
+        is_wide = is_wide and (halves == 1 or problem.rows_together > 1)
         panels, per_sm, most_warps = min(most * halves, 8 if is_wide else 4), 0, 4
 
     prefetch = (

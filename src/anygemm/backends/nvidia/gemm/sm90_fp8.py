@@ -20,7 +20,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from anygemm.backends import split_k
 from anygemm.backends.gpu import promotion
 from anygemm.backends.gpu.chip import Gpu
 from anygemm.backends.gpu.generic import range_checked
@@ -38,6 +37,7 @@ from anygemm.backends.nvidia.gemm.sm90_loads import (
 )
 from anygemm.backends.nvidia.gemm.sm90_pipeline import Pipeline, Work, fitted, persistent_launch
 from anygemm.backends.nvidia.ptx import pdl, wgmma
+from anygemm.backends.workspace import MAX_WORKSPACE
 from anygemm.common.loaders import PackedLoader
 from anygemm.common.packed import exponents
 from anygemm.common.scaling import MAX_EXPONENT, Accumulator, Dequant, ScaleMode, scales_in_range
@@ -219,7 +219,7 @@ def supports(problem: Problem) -> tuple[Dequant, Dequant] | None:
     if not (of_a and of_b and is_plain and tma_can_load(a) and tma_can_load(b)):
         return None
     if of_a.folds:
-        return (of_a, of_b) if math.prod(a.shape) <= split_k.MAX_WORKSPACE else None
+        return (of_a, of_b) if math.prod(a.shape) <= MAX_WORKSPACE else None
     scales_once = all(y.folds or y.format.block_length == MAX_EXTENT for y in (of_a, of_b))
     return (of_a, of_b) if scales_once or of_a.format.block_rows % 128 == 0 else None
 

@@ -217,7 +217,8 @@ class PackedStage:
         found: Arguments = {}
         for stream in self.planes:
             (plane, span, size), (_, offset, panel) = stream, regions[stream.plane]
-            extents = size // 8, ceil_div(columns, span), ceil_div(rows, stream.rows * PANEL)
+            stop = rows + x.row_origin * (stream.rows > 1)
+            extents = size // 8, ceil_div(columns, span), ceil_div(stop, stream.rows * PANEL)
             name, box = self._map_name(plane), (size // 8, *self.box(stream))
             found |= _map(
                 name, x, x.offset + offset, 8, extents, (size, panel), box, swizzled=False
@@ -232,10 +233,11 @@ class PackedStage:
         top, left = (k, row) if self.kind.transposed else (row, k)
         for stream, target in zip(self.planes, self._starts(stage), strict=True):
             name = self._map_name(stream.plane)
+            origin = argument(f"{self.name}_row_origin", i64).to(i32) if stream.rows > 1 else 0
             at: list[Index] = [
                 0,
                 left // stream.span,
-                top // stream.rows // PANEL,
+                (top + origin) // stream.rows // PANEL,
                 *batch_coordinates(name, batch),
             ]
             tma.load(target, tma.tensor_map(name), at, full)
@@ -245,7 +247,7 @@ class PackedStage:
     ) -> tuple[Pointer, dict[Plane, Pointer]]:
         """Gives where one tile has its codes, and its piece of each streamed plane.
 
-        `top` is the stage's first stored row.
+        `top` is the stage's first stored row, plus the matrix's `row_origin`.
         """
         pieces = {}
         for x, start in zip(self.planes, self._starts(stage), strict=True):

@@ -207,7 +207,9 @@ class Pipeline:
 
         def pointers(i: int) -> tuple[Pointer, dict[Plane, Pointer]]:
             row, column = place(i)
-            return b.tile(self.smem(stage)[1], row // PANEL, column // TILE_K, top)
+            return b.tile(
+                self.smem(stage)[1], row // PANEL, column // TILE_K, top + loader.matrix.row_origin
+            )
 
         @cache
         def scales(i: int) -> TileScales:

@@ -60,7 +60,7 @@ from anygemm.backends.nvidia.gemm.sm90_rescaling import Turns, Units
 from anygemm.backends.nvidia.ptx import pdl, wgmma
 from anygemm.backends.nvidia.ptx.tma import SWIZZLE_BYTES
 from anygemm.backends.nvidia.ptx.wgmma import MMA_M, SmemDescriptor
-from anygemm.backends.split_k import MAX_WORKSPACE
+from anygemm.backends.workspace import MAX_WORKSPACE
 from anygemm.common.dense import DenseMatrix
 from anygemm.common.numbers import PART_TYPES
 from anygemm.common.scaling import Accumulator, constant_run
