@@ -80,8 +80,10 @@ def odd():
 
 
 def integers():
-    every = product(("int4", "int4_zp"), ("bfloat16", "float16"), SHAPES, ROWS)
-    return measured(Workload(m, n, k, a, format) for format, a, (n, k), m in every)
+    """The first pair of types takes every M, and the others some."""
+    first, *others = product(("int4", "int4_zp"), ("bfloat16", "float16"))
+    every = *product([first], SHAPES, ROWS), *product(others, SHAPES, (1, 16, 64, 256, 4096))
+    return measured(Workload(m, n, k, a, format) for (format, a), (n, k), m in every)
 
 
 def odd_integers():
