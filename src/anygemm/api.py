@@ -17,14 +17,14 @@ from anygemm.calls import Options, Prepared, prepare
 from anygemm.dispatch import cpu_backend, to_numpy
 from anygemm.formats.dtypes import as_dtype
 from anygemm.problem.describe import Operands, Scalar, check_group_sizes
-from anygemm.problem.epilogue import traced
+from anygemm.problem.epilogue import Expression, traced
 from anygemm.problem.operand import Dense
 from anygemm.runtime.arguments import Bindings, bind
 from anygemm.runtime.compile import forget_plans
 from anygemm.runtime.plan import Plan
 from anygemm.tensor import QuantizedTensor
 
-EpilogueLike = str | Callable[..., Any] | None
+EpilogueLike = str | Callable[..., Any] | Expression | None
 Solution = Plan | str | None
 
 
@@ -74,15 +74,23 @@ def grouped_gemm(
 
 def gated_by_pair(a: Any, gate: Any, up: Any, c: Any, epilogue: EpilogueLike) -> Any:
     """As a gated `gemm` whose B is two [K, N] arrays. All are on one device, without gradients."""
-    views = _views(a, gate, c, None, None, 1, 1)
-    second = up._view if isinstance(up, QuantizedTensor) else view(up, "up")
-    product, m, allocate = prepare(
-        _options(None, epilogue, None, None), *map(_spec, views), second.spec
-    )
+    first, second, bias, *_ = _views(a, gate, c, None, None, 1, 1)
+    third = up._view if isinstance(up, QuantizedTensor) else view(up, "up")
+    return direct(first, second, bias, _options(None, epilogue, None, None), third)
+
+
+def direct(a: View, b: View, c: Any, options: Options, up: Any = None) -> Any:
+    """The shortest way to a product, for a layer whose operands are on one device.
+
+    The caller knows that no gradient is needed. `up` is the second half of a gated B.
+    """
+    c, up, one = c or _ABSENT, up or _ABSENT, _ONE.spec
+    product, m, allocate = prepare(options, a.spec, b.spec, c.spec, None, None, one, one, up.spec)
     result = allocate()
-    product.run(
-        _bindings(views, product.context.memory.pointer(result), m) | {"up": second.pointer}
-    )
+    d = product.context.memory.pointer(result)
+    given = _bindings((a, b, c, _ABSENT, _ABSENT, _ONE, _ONE), d, m)
+    given["up"] = up.pointer
+    product.run(given)
     return result
 
 

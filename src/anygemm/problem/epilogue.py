@@ -64,8 +64,10 @@ _BY_NAME |= {
 }
 
 
-def traced(epilogue: str | Callable[..., Any]) -> Expression:
+def traced(epilogue: str | Callable[..., Any] | Expression) -> Expression:
     """Gives an epilogue's tree. A function is traced anew each time: its closure may change."""
+    if isinstance(epilogue, Expression):
+        return epilogue
     if callable(epilogue):
         if _takes_two(epilogue):
             return Expression("gated", (_explore(epilogue, (INPUT, UP), ()),))
