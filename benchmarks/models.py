@@ -2,16 +2,19 @@
 
 Usage: python benchmarks/models.py OUT.json [SECTION ...]
 
-`gpu_decoding` needs a GPU, and runs only if it is named.
+`gpu_decoding` and `gpu_fused_norms` need a GPU, and run only if they are named.
 """
 
 import copy
+import functools
 import hashlib
 import json
 import math
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import torch
@@ -19,12 +22,13 @@ import transformers
 
 import anygemm as ag
 from anygemm.bench import Rival, describe_machine, race, use_threads
-from anygemm.torch import Linear, quantize_
+from anygemm.torch import Embedding, Linear, from_pretrained, quantize_
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path("/usr/share/common-licenses/GPL-3")
 """Debian and Ubuntu have it. The model has probably seen it, which shifts every row alike."""
 WINDOW, WINDOWS = 512, 8
+HEAD = "int8_row"
 LLAMA_8B = {
     "hidden_size": 4096,
     "intermediate_size": 14336,
@@ -39,15 +43,19 @@ def small_model():
     return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
 
 
-def quality():
-    original, text = small_model(), TEXT.read_text()
-    tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(" ".join(text.split())).input_ids
+def perplexity(model):
+    text = " ".join(TEXT.read_text().split())
+    tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(text).input_ids
     windows = torch.tensor(tokens[: WINDOW * WINDOWS]).view(WINDOWS, 1, WINDOW)
+    return math.exp(sum(float(model(x, labels=x).loss) for x in windows) / WINDOWS)
 
-    def perplexity(model):
-        return math.exp(sum(float(model(x, labels=x).loss) for x in windows) / WINDOWS)
 
-    yield {"text": hashlib.sha256(text.encode()).hexdigest(), "perplexity": perplexity(original)}
+def quality():
+    original = small_model()
+    yield {
+        "text": hashlib.sha256(TEXT.read_bytes()).hexdigest(),
+        "perplexity": perplexity(original),
+    }
     for name, format in ag.FORMATS.items():
         is_mx = format.scale.name == "e8m0"
         for rule in ("floor", "even", "ceil", "rceil", "mse") if is_mx else (None, "mse"):
@@ -69,15 +77,26 @@ def quality():
             }
 
 
+def head_quality():
+    """Only the tied embedding and output layer are quantized."""
+    for head in ("int8_row", "mxint8", "fp8_row", "mxfp6", "mxfp4"):
+        model = from_pretrained(MODEL, head=head, dtype=torch.float32)
+        megabytes = model.lm_head.weight.nbytes / 1e6
+        yield {"head": head, "megabytes": megabytes, "perplexity": perplexity(model)}
+
+
+def generate(model, tokens):
+    prompt = torch.tensor([[1]], device=model.device)
+    return model.generate(prompt, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False)
+
+
 def cpu_decoding():
-    """Through `generate`, a token at a time. The output layer stays in float32."""
+    """Through `generate`, a token at a time."""
     original, tokens = small_model(), 16
-    models = {"float32": original}
-    models |= {format: quantize_(copy.deepcopy(original), format) for format in ("mxfp4", "mxfp6")}
-    prompt = torch.tensor([[1]])
-    lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False}
+    models = {"float32": original, "mxfp4, dense head": quantize_(copy.deepcopy(original), "mxfp4")}
+    models |= {x: quantize_(copy.deepcopy(original), x, head=HEAD) for x in ("mxfp4", "mxfp6")}
     rivals = {
-        name: Rival(lambda i, model=model: model.generate(prompt, **lengths))
+        name: Rival(lambda i, model=model: generate(model, tokens))
         for name, model in models.items()
     }
     for threads in sorted({1, ag.get_num_threads()}):
@@ -87,30 +106,57 @@ def cpu_decoding():
 
 
 def gpu_decoding():
-    """One step of transformers' Llama, with random weights and a cache of 256 tokens."""
-    config, length = transformers.LlamaConfig(**LLAMA_8B), 256
+    """transformers' Llama as it is: one step under a CUDA graph, and then plain `generate`."""
+    yield _graph_step()
+    tokens = 24
+
+    def lap(model):
+        start = time.perf_counter()
+        generate(model, tokens).cpu()
+        return tokens / (time.perf_counter() - start)
+
+    laps = [{name: lap(model) for name, model in _llamas().items()} for _ in range(6)]
+    # The first lap compiles.
+    rates = {name: statistics.median(x[name] for x in laps[1:]) for name in _llamas()}
+    yield {"way": "generate", "tokens a second": rates}
+
+
+def gpu_fused_norms():
+    """The step under a graph again. It patches transformers, so name it last."""
+    _fuse_small_operations()
+    yield _graph_step()
+
+
+@functools.cache
+def _llamas():
+    """Gives a model with random weights in bfloat16 and in MXFP4, both with the same values."""
+    config = transformers.LlamaConfig(**LLAMA_8B, pad_token_id=0)
     with torch.device("cuda"):
         original = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    ours = quantize_(copy.deepcopy(original.eval()), "mxfp4", head=HEAD)
+    for name, layer in ours.named_modules():
+        if isinstance(layer, Linear | Embedding):
+            original.get_submodule(name).weight.copy_(layer.dequantize())
+    return {"bfloat16": original, "mxfp4": ours}
+
+
+def _graph_step():
+    """Times one step with a cache of 256 tokens."""
+    models, length = _llamas(), 256
+    with torch.device("cuda"):
         token, position = torch.tensor([[1]]), torch.tensor([[length - 1]])
         mask = torch.zeros(1, 1, 1, length, dtype=torch.bfloat16)
-        cache = _FullCache(config, length)
-    models = {"bfloat16": original.eval(), "mxfp4": quantize_(copy.deepcopy(original), "mxfp4")}
-    for name, layer in models["mxfp4"].named_modules():
-        if isinstance(layer, Linear):
-            original.get_submodule(name).weight.copy_(layer.weight.dequantize("bfloat16"))
+        cache = _FullCache(models["bfloat16"].config, length)
 
     def step(model):
         return model(token, mask, position, past_key_values=cache).logits
 
-    for fused in (False, True):
-        if fused:
-            _fuse_small_operations()
-        theirs, ours = (step(model).float() for model in models.values())
-        error = float((ours - theirs).norm() / theirs.norm())
-        assert error < 0.15, error
-        rivals = {name: Rival(lambda i, model=model: step(model)) for name, model in models.items()}
-        rates = {name: 1 / seconds for name, seconds in race(rivals, "cuda").items()}
-        yield {"fused": fused, "tokens a second": rates, "error": error}
+    theirs, ours = (step(model).float() for model in models.values())
+    error = float((ours - theirs).norm() / theirs.norm())
+    assert error < 0.15, error
+    rivals = {name: Rival(lambda i, model=model: step(model)) for name, model in models.items()}
+    rates = {name: 1 / seconds for name, seconds in race(rivals, "cuda").items()}
+    return {"way": "graph", "tokens a second": rates, "error": error}
 
 
 class _FullCache(transformers.Cache):
@@ -161,15 +207,16 @@ def converting():
             }
 
 
-SECTIONS = {f.__name__: f for f in (quality, cpu_decoding, converting, gpu_decoding)}
+ON_CPU = {f.__name__: f for f in (quality, head_quality, cpu_decoding, converting)}
+ON_GPU = {f.__name__: f for f in (gpu_decoding, gpu_fused_norms)}
 
 
 @torch.no_grad()
 def main(path, *names):
-    report = {"machine": describe_machine("cuda" if "gpu_decoding" in names else "cpu")}
-    for name in names or list(SECTIONS)[:-1]:
+    report = {"machine": describe_machine("cuda" if ON_GPU.keys() & names else "cpu")}
+    for name in names or ON_CPU:
         report[name] = []
-        for row in SECTIONS[name]():
+        for row in (ON_CPU | ON_GPU)[name]():
             report[name].append(row)
             print(row, flush=True)
             Path(path).write_text(json.dumps(report, indent=1) + "\n")

@@ -18,7 +18,7 @@ from test_transformers import packed
 import anygemm.torch as agt
 from anygemm.transformers import AnygemmConfig
 
-pytestmark = pytest.mark.filterwarnings("ignore:1 quantized tensors, such as token_embd")
+pytestmark = pytest.mark.filterwarnings("error:.*held dequantized")
 
 Type = gguf.GGMLQuantizationType
 SIZES = {
@@ -109,7 +109,8 @@ def test_llama_cpps_q4_k_m(integer_exports, tmp_path, device, monkeypatch):
         ag.QuantizedTensor, "dequantize", lambda x: expanded.append(x.shape) or dequantize(x)
     )
     model = agt.from_pretrained(file, device=device)
-    assert expanded == [(48, 256)] and len(packed(model)) == 8  # All but the embedding are packed.
+    assert not expanded and len(packed(model)) == 8
+    assert isinstance(model.get_input_embeddings(), agt.Embedding)
     close(logits(model), logits(theirs(file)))
     assert model.generate(torch.tensor([[3]], device=model.device), max_new_tokens=2).numel() == 3
     model.save_pretrained(tmp_path)
@@ -125,7 +126,7 @@ def test_llama_cpps_q4_k_m(integer_exports, tmp_path, device, monkeypatch):
     ("architecture", "layers", "unread"),
     [
         ("llama", 8, {}),
-        ("gemma2", 7, {"query_pre_attn_scalar": 32}),
+        ("gemma2", 8, {"query_pre_attn_scalar": 32}),
         ("qwen3moe", 8, {"moe_intermediate_size": 96}),
         ("qwen35", 9, {}),
     ],

@@ -54,6 +54,7 @@ class Conversion:
         skip: Sequence[str],
         layout: str | None = None,
         select: Selector = _by_names,
+        head: Format | None = None,
     ) -> None:
         self.target, self.format, self._rule = target.expanduser(), format, rule
         blocks.check_rule(format, rule)
@@ -66,6 +67,9 @@ class Conversion:
         self._config = folders.read_json(config) if config.exists() else {}
         self._stored = dense_entries(self.checkpoint)
         self._selection = select(self.checkpoint, self._config, skip)
+        self.head, self.heads = head, self._selection.heads if head else set()
+        if head and not self.heads:
+            raise ValueError(f"{source} has no embedding or output layer for --head to quantize")
         wanted = [x for x in self._stored if x.name in self._selection.modules]
         ragged = {x.name for x in wanted if not compressed_tensors.can_hold(format, x.shape[-1])}
         if layout == "compressed-tensors" and (cause := self._cannot_be_held(wanted)):
@@ -114,6 +118,8 @@ class Conversion:
     def _cannot_be_held(self, wanted: list[Stored]) -> str:
         if self.format not in compressed_tensors.WRITABLE:
             return f"has no {self.format}"
+        if self.head:
+            return "is not written with a quantized head"
         if self._selection.transposed or any(len(x.shape) != 2 for x in wanted):
             return "holds only [N, K] matrices"
         return ""
@@ -143,6 +149,7 @@ class Conversion:
 
     def _write_config(self, folder: Path) -> None:
         scheme: dict[str, Any] = native.CONFIG | {"format": self.format.name}
+        scheme |= {"head": self.head.name} if self.head else {}
         if self.is_compressed_tensors:
             modules = self._selection.modules
             quantized = [modules[name] for name in self.chosen]
@@ -179,6 +186,9 @@ class Conversion:
             (folder / folders.INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
     def _converted(self, name: str) -> Iterator[tuple[str, Array]]:
+        if self.head and name in self.heads:
+            _check_finite([name], tensor := quantize(self.checkpoint[name], self.head))
+            return plain_arrays(name, tensor)
         if name not in self.chosen:
             return iter([(name, self.checkpoint[name])])
         if name not in self._ready:
@@ -198,11 +208,7 @@ class Conversion:
             whole = self._integers(names[0], values)
         else:
             whole = quantize(values, self.format, rule=self._rule)
-        scales, nan_code = whole.scales(), blocks.scale_code_limits(self.format.scale)[2]
-        if (scales == nan_code if scales.dtype == np.uint8 else np.isnan(scales)).any():
-            raise ValueError(
-                f"{' or '.join(names)} holds a NaN or an infinity; mend it, or --skip it"
-            )
+        _check_finite(names, whole)
         if len(parts) == 1:
             return {names[0]: whole}
         ends = np.cumsum([len(part) for part in parts]).tolist()
@@ -224,6 +230,12 @@ class Conversion:
         planes = found.planes() | {"scales": found.scales().astype(dtype)}
         stored = models if name in self._selection.experts else format
         return QuantizedTensor.from_codes(found.codes(), format=stored, **planes)
+
+
+def _check_finite(names: list[str], tensor: QuantizedTensor) -> None:
+    scales, nan_code = tensor.scales(), blocks.scale_code_limits(tensor.format.scale)[2]
+    if (scales == nan_code if scales.dtype == np.uint8 else np.isnan(scales)).any():
+        raise ValueError(f"{' or '.join(names)} holds a NaN or an infinity; mend it, or --skip it")
 
 
 def dense_entries(checkpoint: Checkpoint) -> list[Stored]:

@@ -15,8 +15,9 @@ KEPT_DENSE = re.compile(
     r"embed|emb\.|norm|lm_head|router|relative_attention_bias|rel_pos"
     r"|(^|\.)(wte|wpe|shared|gate|shared_expert_gate|score|classifier|output|head|decoder)\.weight$"
 )
-"""Matches embeddings, norms, output layers and routers, which are never quantized."""
+"""Matches embeddings, norms, output layers and routers, which `format` leaves alone."""
 
+_HEADS = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|lm_head)\.weight$")
 _FUSED_EXPERTS = re.compile(r"experts\.(gate_up|up|down)_proj$")
 _INPUTS_FIRST = re.compile(r"gpt_oss|llama4.*|qwen3_vl_moe.*|gpt2|openai-gpt|imagegpt")
 """Matches the model types whose experts, or linear layers if they have none, are [K, N]."""
@@ -48,6 +49,8 @@ class Selection:
     """The tensors to quantize that are stored as [K, N]."""
     experts: set[str] = field(default_factory=set)
     """The tensors that transformers stacks into its experts, whether quantized or not."""
+    heads: set[str] = field(default_factory=set)
+    """The tensors of the token embedding and the output layer, less those that are skipped."""
     unused: list[str] = field(default_factory=list)
     """The tensors that the model has no place for."""
     misread: str = ""
@@ -79,7 +82,9 @@ def by_names(
     if "ForCausalLM" in str(config.get("architectures")) and "lm_head" not in others:
         others.append("lm_head")
     transposed = {x.name for x in chosen if inputs_first and len(x.shape) == 2 + has_experts}
-    return Selection(modules, others, transposed)
+    matrices = (x.name for x in tensors if len(x.shape) == 2 and is_float(x))
+    heads = {name for name in matrices if _HEADS.search(name) and module_of(name) not in left}
+    return Selection(modules, others, transposed, heads=heads)
 
 
 def fused_groups(tensors: Sequence[Stored]) -> dict[str, list[str]]:

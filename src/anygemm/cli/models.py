@@ -36,6 +36,9 @@ def quantize(
     rule: Annotated[
         str | None, Option(help="For the scales: mse, or in MX formats floor, even, ceil or rceil.")
     ] = None,
+    head: Annotated[
+        str | None, Option(help="A format for the output layer and the embedding, as int8_row.")
+    ] = None,
     skip: Annotated[
         list[str] | None,
         Option(help="Layers to leave as they are, such as down_proj or 'layers.0.*'; repeatable."),
@@ -48,15 +51,17 @@ def quantize(
     ] = None,
 ) -> None:
     """Quantize a model's linear layers, a tensor at a time."""
-    chosen = as_format(format)
-    conversion = Conversion(model_path(model), out, chosen, rule, skip or (), layout, _select)
+    chosen, of_head = as_format(format), as_format(head) if head else None
+    source = model_path(model)
+    conversion = Conversion(source, out, chosen, rule, skip or (), layout, _select, of_head)
     with _exiting_on_signals(), Progress(console=console) as progress:
         task = progress.add_task(f"Quantizing to {format}", total=conversion.total_bytes)
         conversion.run(lambda count: progress.advance(task, count))
     written = sum(file.stat().st_size for file in conversion.target.glob("*.safetensors"))
     layout = "compressed-tensors" if conversion.is_compressed_tensors else "anygemm"
+    heads = f" and the head in {head}" if head else ""
     console.print(
-        f"Wrote {out}: {len(conversion.chosen)} layers in {format}, in the {layout} layout; "
+        f"Wrote {out}: {len(conversion.chosen)} layers in {format}{heads}, in the {layout} layout; "
         f"{size(conversion.total_bytes)} became {size(written)}.",
         soft_wrap=True,
     )

@@ -1,4 +1,4 @@
-"""A mixture of experts on `grouped_gemm`, in place of one of transformers' own."""
+"""A mixture of experts on `moe`, in place of one of transformers' own."""
 
 from __future__ import annotations
 
@@ -7,6 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from anygemm.torch import fusing, gates, operators
+from anygemm.torch.interleaved import in_halves
+from anygemm.torch.linear import autocast_type
 
 PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
 NO_ADAPTER = (
@@ -48,10 +52,46 @@ class Experts(nn.Module):  # type: ignore[misc]
         *self._ups, _ = projections
         self.num_experts = len(self.down_proj.weight)
         self.train(original.training)
+        self._gate = gates.of_experts(original)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        fused = self._fused(hidden_states, top_k_index, top_k_weights)
+        return self._unfused(hidden_states, top_k_index, top_k_weights) if fused is None else fused
+
+    def _fused(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor | None:
+        """Gives None if `moe` would leave out something that `_unfused` does."""
+        gate, layers = self._gate, self._modules
+        ups, down, gating = [layers[name] for name in self._ups], layers["down_proj"], self.gating
+        if not (
+            gate is not None
+            and fusing.can_feed(ups)
+            and fusing.is_plain(down)
+            and gate.is_interleaved == ups[0].is_in_halves
+            and gate.facts.hold_for(gating)
+            and not getattr(gating, "has_post_expert_norm", False)
+            and autocast_type(x) == x.dtype
+        ):
+            return None
+        *of_ups, down_bias = [layer.bias for layer in (*ups, down)]
+        if not fusing.only_infers(x, weights, *of_ups, down_bias):
+            return None
+        up_bias = fusing.joined(of_ups)
+        if gate.is_interleaved and up_bias is not None:
+            up_bias = in_halves(up_bias, 1)
+        biases = up_bias, down_bias
+        if not torch.compiler.is_compiling():
+            held = [layer._held for layer in (*ups, down)]
+            return operators.mixture(x, experts, weights, held, *biases, gate.epilogue)
+        data, layouts = [up._data for up in ups], (ups[0]._layout, down._layout)
+        return operators.moe(
+            x, experts, weights, data, down._data, *biases, *layouts, gate.epilogue
+        )
+
+    def _unfused(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         gating, (tokens, top_k) = self.gating, top_k_index.shape
-        experts, order = top_k_index.flatten().sort(stable=True)
+        # Rows that no expert has must come last, where they give zeros.
+        numbers = top_k_index.masked_fill(top_k_index < 0, self.num_experts)
+        experts, order = numbers.flatten().sort(stable=True)
         ids = torch.arange(self.num_experts + 1, device=experts.device)
         bounds = torch.searchsorted(experts, ids)
         sizes, rows = bounds.diff(), hidden_states[order // top_k]
@@ -64,6 +104,14 @@ class Experts(nn.Module):  # type: ignore[misc]
         by_token = unsorted.view(tokens, top_k, down.shape[-1])
         wide = torch.promote_types(down.dtype, torch.float32)
         return (by_token.to(wide) * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The code that was traced may have changed by the time that a pickle is read."""
+        return {k: x for k, x in super().__getstate__().items() if k != "_gate"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._gate = gates.of_experts(self.gating)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         if any(name.startswith((f"{prefix}lora_", f"{prefix}base_layer.")) for name in state):

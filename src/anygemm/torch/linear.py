@@ -2,34 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from anygemm.arrays import TORCH, has_tangent, is_traced, to_torch
-from anygemm.checkpoints import native
+from anygemm.arrays import has_tangent, is_traced, to_torch
 from anygemm.formats import Format, as_format
-from anygemm.tensor import QuantizedTensor, in_library, quantize
+from anygemm.tensor import QuantizedTensor, quantize
 from anygemm.torch import operators
 from anygemm.torch.dense import DenseExperts, TransposedLinear
-from anygemm.torch.weight import Weight
+from anygemm.torch.packed import PackedLayer
 
 
-class Linear(nn.Linear):  # type: ignore[misc]
+class Linear(PackedLayer, nn.Linear):  # type: ignore[misc]
     """`x @ weight.T + bias`. The weight is [N, K], or [E, N, K] for experts, and is not trained.
 
     `activations` names a format to which each input is quantized first.
     """
 
-    _dtype = torch.float32
-    """The type of the dense weight that it stands for."""
+    is_in_halves = False
+    """Whether it holds the even rows of its weight before the odd ones."""
     _stays_float32 = False
     """Whether its results would overflow the 16 bits that the rest of its model has."""
     _saves_transposed = False
     """Whether it stands for GPT-2's kind of layer, whose dense weight is [K, N] in a file."""
-    _is_hf_initialized = True
 
     def __init__(
         self,
@@ -39,7 +36,8 @@ class Linear(nn.Linear):  # type: ignore[misc]
         activations: str | Format | None = None,
     ) -> None:
         nn.Module.__init__(self)
-        self.weight = weight
+        self._check(weight)
+        self._load(weight)
         self.activations = None if activations is None else as_format(activations)
         if bias is not None and not isinstance(bias, nn.Parameter):
             held = bias if isinstance(bias, Tensor) else to_torch(bias.copy(), weight.device)
@@ -67,46 +65,12 @@ class Linear(nn.Linear):  # type: ignore[misc]
         return made.train(layer.training)  # type: ignore[no-any-return]
 
     @property
-    def weight(self) -> QuantizedTensor:
-        return self._weight
-
-    @weight.setter
-    def weight(self, weight: QuantizedTensor) -> None:
-        if not isinstance(weight, QuantizedTensor) or weight.ndim not in (2, 3):
-            raise TypeError(
-                "weight must be a QuantizedTensor of [N, K] or [E, N, K]; see anygemm.quantize"
-            )
-        held, self._data = operators.in_torch(weight)
-        self._weight = Weight(held, self)
-        self._layout = operators.describe(self._weight)
-        self.out_features, self.in_features = weight.shape[-2:]
-        self._has_experts = weight.ndim == 3
-
-    @property
     def activations(self) -> Format | None:
         return operators.format_from_text(self._activations) if self._activations else None
 
     @activations.setter
     def activations(self, format: Format | None) -> None:
         self._activations = operators.format_as_text(format) if format else ""
-
-    @property
-    def W_q(self) -> Tensor:
-        """PEFT calls `dequantize` on a layer that has this name, and takes the device from it."""
-        return self._data
-
-    def dequantize(self) -> Tensor:
-        return self._weight.dequantize(self._dtype)
-
-    def become_dense(self, values: Tensor) -> None:
-        """Turns into a dense layer in place, so that whatever holds this one sees the change."""
-        kind = DenseExperts if self._has_experts else TransposedLinear
-        for name in ("_weight", "_data", "_layout"):
-            delattr(self, name)
-        self.__class__ = kind if self._has_experts or self._saves_transposed else nn.Linear
-        self.register_parameter("weight", nn.Parameter(values.detach(), requires_grad=False))
-        if "_old_forward" in vars(self):  # accelerate keeps the method that it wrapped
-            self._old_forward = type(self).forward.__get__(self)
 
     def forward(self, input: Tensor, group_sizes: Tensor | None = None) -> Tensor:
         """Experts take `group_sizes`, as `grouped_gemm` does."""
@@ -133,63 +97,29 @@ class Linear(nn.Linear):  # type: ignore[misc]
             operator = operators.infer if infers else operators.linear
             return operator(x, self._data, bias, sizes, *shape, self._activations, dtype)
         # Going through PyTorch's dispatcher would take longer than a small product.
-        return operators.product(x, self._weight.mT, bias, sizes, self.activations, dtype)
-
-    def reset_parameters(self) -> None:
-        raise TypeError("quantized weights cannot be initialised; quantize a new layer instead")
+        return operators.product(x, self._held.mT, bias, sizes, self._activations, dtype)
 
     def extra_repr(self) -> str:
         activations = f", activations={self.activations}" if self.activations else ""
         bias = self.bias is not None
         return f"{self.weight.shape}, format={self.weight.format}, bias={bias}{activations}"
 
-    def __getstate__(self) -> dict[str, Any]:
-        """The bytes are in a device's private layout, which must not reach a file."""
-        return {
-            name: x
-            for name, x in super().__getstate__().items()
-            if name not in ("_data", "_layout")
-        }
+    def _check(self, weight: Any) -> None:
+        if not isinstance(weight, QuantizedTensor) or weight.ndim not in (2, 3):
+            raise TypeError(
+                "weight must be a QuantizedTensor of [N, K] or [E, N, K]; see anygemm.quantize"
+            )
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self.weight = self._weight
+    def _dense_class(self) -> type[nn.Module]:
+        if self._has_experts:
+            return DenseExperts
+        return TransposedLinear if self._saves_transposed else nn.Linear
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """What `.to()`, `.cuda()` and the like call."""
-        probe = fn(self._data.new_empty(0, dtype=self._dtype))
-        device, self._dtype = TORCH.view(probe).spec.device, probe.dtype
-        if device != self._weight.device:
-            self.weight = self._weight.to(device)
-        return super()._apply(fn, recurse)
-
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        parts = native.parts(f"{prefix}weight", self._weight)
-        destination.update({name: torch.as_tensor(part) for name, part in parts.items()})
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
-        *_, missing, _, errors = others
-        name = f"{prefix}weight"
-        mine = {
-            key: x for key, x in state.items() if key == name or key.startswith(name + native.MARK)
-        }
-        try:
-            weight = mine[name] if name in mine else native.assemble(name, mine)
-        except KeyError as error:
-            missing.append(error.args[0])
-        else:
-            if not isinstance(weight, QuantizedTensor):
-                errors.append(f"{name} is not quantized; load it first, and then call quantize_")
-            elif weight.shape != self._weight.shape:
-                errors.append(f"{name} is {weight.shape}, but this layer's is {self._weight.shape}")
-            else:
-                self.weight = in_library(weight, TORCH, self._weight.device)
-        super()._load_from_state_dict(
-            {k: x for k, x in state.items() if k not in mine}, prefix, *others
-        )
+    def _hold(self, held: QuantizedTensor, data: Tensor) -> None:
+        super()._hold(held, data)
+        self.out_features, self.in_features = held.shape[-2:]
+        self._has_experts = held.ndim == 3
+        self._can_pair = held.axis == -1 and not held.format.permuted
 
 
 def _check_no_tangent(*tensors: Tensor | None) -> None:
@@ -200,15 +130,12 @@ def _check_no_tangent(*tensors: Tensor | None) -> None:
             raise TypeError("a quantized layer has no forward-mode gradients; dequantize it first")
 
 
-def autocast(x: Tensor) -> Tensor:
+def autocast_type(x: Tensor) -> torch.dtype:
     kind = "cpu" if x.is_cpu else "cuda"
-    if torch.is_autocast_enabled(kind) and x.dtype != torch.float64:
-        return x.to(torch.get_autocast_dtype(kind))
-    return x
+    is_cast = torch.is_autocast_enabled(kind) and x.dtype != torch.float64
+    return torch.get_autocast_dtype(kind) if is_cast else x.dtype
 
 
-@nn.modules.module.register_module_module_registration_hook  # type: ignore[untyped-decorator]
-def _dequantize_for_training(parent: nn.Module, name: str, layer: nn.Module | None) -> None:
-    """PEFT trains a copy of each of its `modules_to_save`, so their weights must be parameters."""
-    if isinstance(layer, Linear) and name == "original_module":
-        layer.become_dense(layer.dequantize())
+def autocast(x: Tensor) -> Tensor:
+    dtype = autocast_type(x)
+    return x if dtype == x.dtype else x.to(dtype)

@@ -28,16 +28,17 @@ def from_pretrained(
     dtype: torch.dtype | str | None = None,
     activations: str | Format | None = None,
     rule: str | None = None,
+    head: str | Format | None = None,
     skip: str | Sequence[str] = (),
     **options: Any,
 ) -> Any:
     """Loads a model from its folder, GGUF file or name on the Hub. Quantized layers stay packed.
 
-    With `format`, the layers that `quantize_` would take are quantized as they are read.
+    With `format` or `head`, the layers that `quantize_` would take are quantized as they are read.
     `dtype` is that of everything else; by default, the config's. `options` go to transformers.
     """
     package = _transformers()
-    wanted = package.AnygemmConfig(format, rule=rule, activations=activations, skip=skip)
+    wanted = package.AnygemmConfig(format, rule=rule, activations=activations, head=head, skip=skip)
     dtype = None if dtype in (None, "auto") else getattr(torch, as_dtype(dtype, "dtype").name)
     if (torch_device := str(device).replace("hip", "cuda")) != "cpu":
         if "device_map" in options:
@@ -52,12 +53,14 @@ def quantize_(
     *,
     activations: str | Format | None = None,
     rule: str | None = None,
+    head: str | Format | None = None,
     skip: str | Sequence[str] = (),
 ) -> Model:
     """Replaces the model's linear layers and experts, one at a time, and returns it.
 
-    It leaves alone the output layer and task heads, routers, adapters, shared and parametrized
-    weights, and those whose names match a pattern in `skip`.
+    It leaves alone task heads, routers, adapters, shared and parametrized weights, and those whose
+    names match a pattern in `skip`. The output layer and the embedding are quantized only if `head`
+    names a format for them.
     """
     format, activations = as_format(format), as_format(activations) if activations else None
     blocks.check_rule(format, rule)
@@ -65,7 +68,9 @@ def quantize_(
         raise TypeError(
             "model is a single layer, which cannot replace itself; use Linear.from_float"
         )
-    replacing.quantize_layers(model, format, rule, activations, skip)
+    replacing.quantize_layers(
+        model, format, rule, activations, as_format(head) if head else None, skip
+    )
     # The model may be part of one of transformers', which must then be saved with our config.
     if "transformers.modeling_utils" in sys.modules:
         quantizer = _transformers().quantizer

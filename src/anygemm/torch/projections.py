@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 
 from torch import nn
 
-from anygemm.checkpoints.selection import skipped
+from anygemm.checkpoints.selection import module_of, skipped
+from anygemm.formats import Format
 from anygemm.torch.dense import TransposedLinear
 from anygemm.torch.experts import PROJECTIONS, full_name, holds_experts
 
@@ -22,16 +24,10 @@ def projections(model: nn.Module) -> dict[str, nn.Module]:
     A weight that two modules share is left out, since one of them would no longer follow the other.
     """
     owners = Counter(id(x) for module in model.modules() for x in module.parameters(recurse=False))
-    tied = {
-        _join(name, key)
-        for name, part in transformers_models(model)
-        for pair in getattr(part, "all_tied_weights_keys", {}).items()
-        for key in pair
-    }
+    tied = {key for pair in _declared_ties(model) for key in pair}
     found = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        # A patched `forward` may compute something else, but accelerate's only moves the inputs.
-        if "forward" in vars(module) and not hasattr(module, "_hf_hook"):
+        if _is_patched(module):
             continue
         weights = PROJECTIONS if holds_experts(module) else ("weight",) * is_linear(module)
         for weight in weights:
@@ -45,12 +41,54 @@ def projections(model: nn.Module) -> dict[str, nn.Module]:
 def chosen(model: nn.Module, skip: Sequence[str]) -> dict[str, nn.Module]:
     """Gives the projections, less heads, routers, adapters and those that `skip` matches."""
     found, modules = projections(model), dict(model.named_modules(remove_duplicate=False))
-    names = {key: key.removesuffix(".weight") for key in found}
     kept = tuple(f"{name}." for name in (*_heads(model), *_routers(modules), *_adapters(modules)))
-    left = skipped([*modules, *names.values()], skip)
-    return {
-        key: x for key, x in found.items() if names[key] not in left and not key.startswith(kept)
-    }
+    left = _skipped(model, skip)
+    return {k: x for k, x in found.items() if module_of(k) not in left and not k.startswith(kept)}
+
+
+def head_weights(model: nn.Module, left: Collection[str] = ()) -> list[str]:
+    """Names the weights of the token embeddings and the output layers, and those tied to them.
+
+    Tied ones are all left out if one's module is in `left`, or if one cannot be packed.
+    """
+    modules = dict(model.named_modules(remove_duplicate=False))
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    # A vision tower may call a linear layer its embedding.
+    tables = {id(x) for x in modules.values() if isinstance(x, nn.Embedding)}
+    ends = _named_by(model, "get_input_embeddings") & tables
+    ends |= _named_by(model, "get_output_embeddings")
+    sharers: dict[int, set[str]] = {}
+    for key, parameter in parameters.items():
+        sharers.setdefault(id(parameter), set()).add(key)
+    # A model that is still being loaded has not yet tied what it declares.
+    groups = [*sharers.values(), *map(set, _declared_ties(model))]
+    adapters = tuple(f"{name}." for name in _adapters(modules))
+
+    def can_be_packed(key: str) -> bool:
+        name, _, last = key.rpartition(".")
+        is_free = last == "weight" and key in parameters and not key.startswith(adapters)
+        return is_free and name not in left and _can_be_a_head(modules[name])
+
+    found: set[str] = set()
+    for key in (_join(name, "weight") for name, x in modules.items() if id(x) in ends):
+        group = {key}
+        while more := set().union(*(x for x in groups if x & group)) - group:
+            group |= more
+        found |= group if all(map(can_be_packed, group)) else set()
+    return [key for key in parameters if key in found]
+
+
+def formats_of(
+    model: nn.Module, format: Format | None, head: Format | None, skip: Sequence[str]
+) -> dict[str, Format]:
+    """Gives the format of each weight that is to be quantized."""
+    if head and not head_weights(model):
+        raise ValueError(
+            f"head is {head}, but {type(model).__name__} names no plain embedding or output layer "
+            "through get_input_embeddings or get_output_embeddings"
+        )
+    found = dict.fromkeys(chosen(model, skip), format) if format else {}
+    return found | (dict.fromkeys(head_weights(model, _skipped(model, skip)), head) if head else {})
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -75,11 +113,42 @@ def transformers_models(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
             yield name, module
 
 
+def _skipped(model: nn.Module, skip: Sequence[str]) -> set[str]:
+    modules = (name for name, _ in model.named_modules(remove_duplicate=False))
+    return skipped([*modules, *map(module_of, projections(model))], skip) if skip else set()
+
+
+def _is_patched(module: nn.Module) -> bool:
+    """A patched `forward` may compute something else, but accelerate's only moves the inputs."""
+    return "forward" in vars(module) and not hasattr(module, "_hf_hook")
+
+
+def _can_be_a_head(module: nn.Module) -> bool:
+    # With `max_norm`, a look-up rewrites the table.
+    is_table = isinstance(module, nn.Embedding) and module.max_norm is None
+    return (is_table or (is_linear(module) and not is_conv1d(module))) and not _is_patched(module)
+
+
+def _declared_ties(model: nn.Module) -> Iterator[tuple[str, str]]:
+    for name, part in transformers_models(model):
+        for target, source in getattr(part, "all_tied_weights_keys", {}).items():
+            yield _join(name, target), _join(name, source)
+
+
+def _named_by(model: nn.Module, getter: str) -> set[int]:
+    """Gives the identities of the modules that the model, or any model within it, answers with."""
+    found = set()
+    for part in (model, *(x for _, x in transformers_models(model))):
+        # A model that takes no tokens may raise either.
+        with suppress(AttributeError, NotImplementedError):
+            found.add(id(getattr(part, getter)()))
+    return found
+
+
 def _heads(model: nn.Module) -> Iterator[str]:
     """Names the output layer, and whatever else a task adds to a base model."""
     parts = dict(transformers_models(model))
-    askable = [x for x in (model, *parts.values()) if hasattr(x, "get_output_embeddings")]
-    outputs = {id(x.get_output_embeddings()) for x in askable}
+    outputs = _named_by(model, "get_output_embeddings")
     yield from (name for name, module in model.named_modules() if id(module) in outputs)
     for name, part in parts.items():
         has_base = part.base_model is not part and name == next(iter(parts))

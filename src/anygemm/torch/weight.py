@@ -27,7 +27,7 @@ class Weight(QuantizedTensor):
     """This flag stops transformers from filling the weight with random numbers."""
 
     def __init__(self, tensor: QuantizedTensor, layer: nn.Module) -> None:
-        self._view, self._layer = tensor._view, weakref.ref(layer)
+        self._held, self._view, self._layer = tensor, tensor._view, weakref.ref(layer)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -52,6 +52,11 @@ class Weight(QuantizedTensor):
             layer.weight.data = values
         elif layer is not None:
             layer.become_dense(values)
+
+    def holder(self) -> Any:
+        """Gives its layer, unless that has since taken another weight or become dense."""
+        layer = self._layer()
+        return layer if layer is not None and vars(layer).get("_held") is self._held else None
 
     def to(self, *arguments: Any, **options: Any) -> Any:
         given = (*arguments, *options.values())
@@ -83,6 +88,18 @@ for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "pow", "ne
     setattr(Weight, f"__{_name}__", _on_values(f"__{_name}__"))
 
 
+class Table(Weight):
+    """An embedding's weight, from which models also read rows by indexing."""
+
+    def __getitem__(self, index: Any) -> Tensor:
+        row, *rest = index if isinstance(index, tuple) and index else (index,)
+        if type(row) is not int:
+            return self.data[index]
+        # One row is not worth decoding them all. As an inference tensor, it refuses writes.
+        with torch.inference_mode():
+            return self.take(row, self.dtype)[tuple(rest)]
+
+
 class _Watch:
     def __init__(self, weight: Weight, values: Tensor) -> None:
         self.weight, self.values, self.version = weight, values, values._version
@@ -91,7 +108,7 @@ class _Watch:
         if self.values._version == self.version:
             return
         self.version, layer = self.values._version, self.weight._layer()
-        if layer is not None and layer.weight is self.weight:
+        if layer is not None and self.weight.holder():
             layer.become_dense(self.values)
         elif layer is not None and layer.weight.data_ptr() != self.values.data_ptr():
             raise RuntimeError("this weight has changed since it was read; read it again")

@@ -19,9 +19,11 @@ METHOD = "anygemm"
 class AnygemmConfig(QuantizationConfigMixin):  # type: ignore[misc]
     """Quantizes the layers that `anygemm.torch.quantize_` would, as they are read.
 
-    With no format, only the layers that the checkpoint has quantized are packed.
+    With no format and no head, only the layers that the checkpoint has quantized are packed.
     """
 
+    head: Format | None = None
+    """The format of the output layer and the embedding. Older pickles lack it."""
     needs_every_weight = False
     """Whether to refuse missing weights, which transformers would initialize at random."""
 
@@ -31,11 +33,13 @@ class AnygemmConfig(QuantizationConfigMixin):  # type: ignore[misc]
         *,
         rule: str | None = None,
         activations: str | Format | None = None,
+        head: str | Format | None = None,
         skip: str | Sequence[str] = (),
     ) -> None:
         self.quant_method = METHOD
         self.format = as_format(format) if format else None
         self.activations = as_format(activations) if activations else None
+        self.head = as_format(head) if head else None
         self.rule, self.skip = rule, [skip] if isinstance(skip, str) else list(skip)
         self.activations_by_layer: dict[str, Format] = {}
         """Each layer's activation format, for a saved model whose layers differ in that."""
@@ -47,7 +51,7 @@ class AnygemmConfig(QuantizationConfigMixin):  # type: ignore[misc]
 
     def to_dict(self) -> dict[str, Any]:
         fields = {"format": _to_json(self.format), "activations": _to_json(self.activations)}
-        fields |= {"rule": self.rule, "skip": self.skip}
+        fields |= {"rule": self.rule, "head": _to_json(self.head), "skip": self.skip}
         by_layer = {k: _to_json(x) for k, x in self.activations_by_layer.items()}
         fields["activations_by_layer"] = by_layer
         return native.CONFIG | {name: value for name, value in fields.items() if value}
@@ -56,10 +60,13 @@ class AnygemmConfig(QuantizationConfigMixin):  # type: ignore[misc]
     def from_dict(
         cls, fields: dict[str, Any], return_unused_kwargs: bool = False, **others: Any
     ) -> Any:
-        format, activations = (_from_json(fields.get(name)) for name in ("format", "activations"))
+        format, activations, head = (
+            _from_json(fields.get(name)) for name in ("format", "activations", "head")
+        )
         made = cls(rule=fields.get("rule"), activations=activations, skip=fields.get("skip", ()))
         # A saved model may be in a format that can be held but not quantized to, such as Q4_K.
         made.format = as_format(format) if format else None
+        made.head = as_format(head) if head else None
         by_layer = fields.get("activations_by_layer", {})
         made.activations_by_layer = {name: as_format(_from_json(x)) for name, x in by_layer.items()}
         return (made, others) if return_unused_kwargs else made

@@ -23,7 +23,7 @@ from transformers.modeling_gguf_pytorch_utils import (
 from anygemm.arrays import NUMPY
 from anygemm.checkpoints import Checkpoint, folders
 from anygemm.checkpoints.stored import Unreadable, blaming
-from anygemm.torch.projections import projections
+from anygemm.torch.projections import head_weights, projections
 from anygemm.transformers import accounting, gguf_config
 from anygemm.transformers.routes import Route, Step, find_routes
 
@@ -82,7 +82,7 @@ class GgufModel:
                 routes.setdefault(target, route).sources[name] = [name]
             else:
                 unused.append(name)
-        for target in routes.keys() & projections(model):
+        for target in routes.keys() & {*projections(model), *head_weights(model)}:
             routes[target].probe(model, self.checkpoint)
         return dict(routes), unused
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel, modeling_utils
 from transformers.core_model_loading import Concatenate, WeightConverter, WeightRenaming
 from transformers.integrations.accelerate import get_device
@@ -28,6 +28,7 @@ from anygemm.arrays import NUMPY
 from anygemm.checkpoints import Checkpoint, native
 from anygemm.checkpoints.stored import blaming
 from anygemm.torch import replacing
+from anygemm.torch.packed import PackedLayer
 from anygemm.transformers import accounting, saving
 from anygemm.transformers.config import METHOD, AnygemmConfig, is_ours
 from anygemm.transformers.gguf import GgufModel
@@ -117,8 +118,8 @@ class AnygemmQuantizer(HfQuantizer):  # type: ignore[misc]
         self._gguf = self.model_config = None
         if load:
             load.finish(wanted)
-        elif wanted.format:  # transformers has itself read a pickle or a state_dict.
-            rest = wanted.rule, wanted.activations, wanted.skip
+        elif wanted.format or wanted.head:  # transformers has itself read a pickle or a state_dict.
+            rest = wanted.rule, wanted.activations, wanted.head, wanted.skip
             replacing.quantize_layers(model, wanted.format, *rest)
         saving.restore_activations(model, wanted)
         adopt(model)
@@ -165,17 +166,39 @@ def _remove(owner: Any, names: Sequence[str]) -> None:
 def _num_parameters(
     model: Any, only_trainable: bool = False, exclude_embeddings: bool = False
 ) -> int:
-    packed = sum(math.prod(x.weight.shape) for x in packed_layers(model).values())
+    layers = [x for x in _owners(model) if not (exclude_embeddings and isinstance(x, nn.Embedding))]
+    packed = sum(math.prod(x.weight.shape) for x in layers)
     return int(
         model.num_parameters(only_trainable, exclude_embeddings) + packed * (not only_trainable)
     )
 
 
 def _memory_footprint(model: Any, return_buffers: bool = True) -> int:
-    packed = sum(layer.weight.nbytes for layer in packed_layers(model).values())
+    packed = sum(layer.weight.nbytes for layer in _owners(model))
     return int(model.get_memory_footprint(return_buffers) + packed)
 
 
+def _owners(model: Any) -> list[PackedLayer]:
+    """Gives the packed layers, but only the first of those that are tied."""
+    return list({x._tie or x: x for x in reversed(packed_layers(model).values())}.values())
+
+
+_get_parameter_or_buffer = PreTrainedModel.get_parameter_or_buffer
+
+
+@wraps(_get_parameter_or_buffer)
+def _get_packed_weights_too(model: Any, target: str) -> Any:
+    """`tie_weights` looks up a weight here, and then assigns it, which ties packed layers too."""
+    try:
+        return _get_parameter_or_buffer(model, target)
+    except AttributeError:
+        name, _, last = target.rpartition(".")
+        if last == "weight" and isinstance(layer := model.get_submodule(name), PackedLayer):
+            return layer.weight
+        raise
+
+
+PreTrainedModel.get_parameter_or_buffer = _get_packed_weights_too
 _save_pretrained = PreTrainedModel.save_pretrained
 
 
@@ -266,13 +289,14 @@ class _Load:
                     f"it lacks {len(missing)} of the model's weights, such as {missing[0]}"
                 )
             accounting.check_adapter(reader.checkpoint.path, reader.packed)
+        reader.drop_copies()
         replacing.replace_all(
             reader.model, list(reader.packed), reader.packed.pop, wanted.activations
         )
         if expanded := reader.dequantized:
             warnings.warn(
                 f"{len(set(expanded))} quantized tensors, such as {expanded[0]}, "
-                "belong to no plain linear layer, and so are held dequantized",
+                "belong to no layer that we pack, and so are held dequantized",
                 stacklevel=6,
             )
 

@@ -15,7 +15,7 @@ from anygemm.checkpoints import Checkpoint
 from anygemm.checkpoints.layer import Layer
 from anygemm.formats import Format
 from anygemm.tensor import QuantizedTensor, in_library, quantize
-from anygemm.torch.projections import chosen, is_transposed, projections
+from anygemm.torch.projections import formats_of, head_weights, is_transposed, projections
 from anygemm.torch.replacing import Pieces
 from anygemm.transformers import joining
 from anygemm.transformers.config import AnygemmConfig
@@ -27,8 +27,10 @@ class Reader:
         self, model: Any, checkpoint: Checkpoint, wanted: AnygemmConfig, dtype: torch.dtype
     ) -> None:
         self.model, self.checkpoint, self.wanted = model, checkpoint, wanted
-        self.projections = projections(model)
-        self.chosen = chosen(model, wanted.skip) if wanted.format else {}
+        self.heads = head_weights(model)
+        self.projections = {*projections(model), *self.heads}
+        """The weights that can stay packed."""
+        self.chosen = formats_of(model, wanted.format, wanted.head, wanted.skip)
         self.packed: dict[str, Pieces] = {}
         self.dequantized: list[str] = []
         """The quantized entries that had to be dequantized, since none of our layers holds them."""
@@ -41,7 +43,7 @@ class Reader:
         entry = self.checkpoint.entries[route.names[0]]
         if isinstance(entry, Layer) and route.target in self.projections:
             return entry.format
-        return self.wanted.format if route.target in self.chosen else None
+        return self.chosen.get(route.target)
 
     def read(self, route: Route, device: torch.device) -> dict[str, Tensor]:
         """Reads a route's parameters. A packed one gets a stand-in that takes no memory."""
@@ -49,7 +51,8 @@ class Reader:
         found: dict[str, Tensor] = {}
         for target, value in self._values(route, device_name).items():
             if isinstance(value, Tensor) and self._is_to_quantize(target, value):
-                value = [self._quantized(value.mT if self._is_transposed(target) else value)]
+                value = value.mT if self._is_transposed(target) else value
+                value = [self._quantized(target, value)]
             if isinstance(value, Tensor):
                 is_known = target in self._parameters
                 found[target] = value.to(self._dtype(target)) if is_known else value
@@ -58,6 +61,19 @@ class Reader:
                 zero = torch.zeros((), dtype=self._dtype(target), device=device)
                 found[target] = zero.expand(shape)
         return found
+
+    def drop_copies(self) -> None:
+        """Keeps one of each tied weight that the file has twice.
+
+        transformers ties such a pair if its values agree, but it has seen only the stand-ins.
+        """
+        firsts: dict[int, str] = {}
+        for key in [x for x in self.heads if x in self.packed]:
+            first = firsts.setdefault(id(self.model.get_parameter(key)), key)
+            if first != key and _are_equal(*self.packed[first], *self.packed[key]):
+                del self.packed[key]
+            elif first != key:
+                self.model.all_tied_weights_keys.pop(key, None)
 
     def _values(self, route: Route, device: str) -> dict[str, Tensor | Pieces]:
         entries = [self.checkpoint.entries[name] for name in route.names]
@@ -96,7 +112,8 @@ class Reader:
         elif not isinstance(entry, Layer) and route.is_stored_transposed(self.model, piece.shape):
             piece = piece.mT
         is_plain = not any(isinstance(self.checkpoint.entries[x], Layer) for x in names)
-        return self._quantized(piece) if is_plain and route.target in self.chosen else piece
+        is_chosen = is_plain and route.target in self.chosen
+        return self._quantized(route.target, piece) if is_chosen else piece
 
     def _lies_transposed(self, route: Route, shape: Sequence[int]) -> bool:
         shapes = self._parameters[route.target].shape
@@ -139,9 +156,9 @@ class Reader:
         }
         return held if len(held) == len(found) else {}
 
-    def _quantized(self, values: Tensor) -> QuantizedTensor:
-        assert self.wanted.format is not None
-        return quantize(values, self.wanted.format, rule=self.wanted.rule)
+    def _quantized(self, target: str, values: Tensor) -> QuantizedTensor:
+        rule = None if target in self.heads else self.wanted.rule
+        return quantize(values, self.chosen[target], rule=rule)
 
     def _dense(self, value: Any) -> Tensor:
         return value.dequantize() if isinstance(value, QuantizedTensor) else value
@@ -167,3 +184,10 @@ class Reader:
                     f"but the config makes it {(*batch, rows, columns)}"
                 )
         return parameter.shape
+
+
+def _are_equal(*weights: Any) -> bool:
+    if len({(x.format, x.axis, x.device) for x in weights}) > 1:
+        return False
+    first, second = ([x.packed(), *x.planes().values()] for x in weights)
+    return all(map(torch.equal, first, second))

@@ -15,7 +15,7 @@ from anygemm.checkpoints import Checkpoint
 from anygemm.checkpoints.converting import dense_entries
 from anygemm.checkpoints.selection import Selection, is_float, module_of, skipped
 from anygemm.torch.experts import holds_experts
-from anygemm.torch.projections import chosen
+from anygemm.torch.projections import chosen, head_weights
 from anygemm.transformers import accounting
 from anygemm.transformers.routes import Route, find_routes, skeleton
 
@@ -34,6 +34,10 @@ def by_architecture(checkpoint: Checkpoint, skip: Sequence[str]) -> Selection | 
     # A pattern may match a tensor's name in the file, or the name of its module.
     left = skipped([*map(module_of, [*tensors, *wanted]), *modules], skip)
     found = Selection(unused=accounting.unexpected(model, checkpoint, unused, transforms))
+    for route in (routes[key] for key in head_weights(model, left) if key in routes):
+        name = route.names[0]
+        if not route.steps and is_float(tensors[name]) and module_of(name) not in left:
+            found.heads.add(name)
     quantized: set[str] = set()
     for route in routes.values():
         module = modules[route.target.rpartition(".")[0]]
