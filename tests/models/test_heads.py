@@ -118,6 +118,23 @@ def test_a_scaled_embedding_stays_scaled(tmp_path, device):
     assert type(ends(agt.dequantize_(ours))[0]) is type(theirs)
 
 
+@pytest.mark.parametrize("kind", ["bart", "bert", "inkling_text", "olmo"])
+def test_an_architecture(kind):
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers lacks it")
+    found = architectures.outcomes(kind, HEAD, HEAD)
+    assert list(found.values()) == ["right"] * 3 + ["refused: our own layout"]
+
+
+def test_a_model_that_has_no_other_parameter(tmp_path):
+    names = list(architectures.tiny_model("olmo", tmp_path).state_dict())
+    model = agt.from_pretrained(tmp_path, "mxfp4", head=HEAD).bfloat16()
+    model.load_state_dict(model.state_dict())
+    assert model.dtype == torch.bfloat16
+    assert model.generate(TOKENS[:1], min_new_tokens=2, max_new_tokens=2).shape == (1, 9)
+    assert sorted(dict(agt.dequantize_(model).named_parameters())) == sorted(names)
+
+
 def test_a_whole_model_compiles():
     model = packed_llama()
     compiled = torch.compile(model, fullgraph=True, backend="eager")

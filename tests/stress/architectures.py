@@ -1,6 +1,6 @@
 """Takes a tiny model of every causal-LM architecture through each way in and out of anygemm.
 
-Usage: python tests/stress/architectures.py [FORMAT] [MODEL_TYPE ...]
+Usage: python tests/stress/architectures.py [--head] [FORMAT] [MODEL_TYPE ...]
 
 Each way must give the logits of the dequantized weights, or refuse. The reference is the plain
 model, whose own weights are rounded here, so it shares nothing with the loader.
@@ -121,13 +121,17 @@ def tiny_model(kind, folder):
 
 def rounded_like(ours, plain, format):
     """A copy of the plain model, rounded wherever ours is packed."""
-    plain = copy.deepcopy(plain)
+    plain, done = copy.deepcopy(plain), set()
     for name, module in ours.named_modules():
-        if not isinstance(module, agt.Linear):
+        if not isinstance(module, agt.Linear | agt.Embedding):
             continue
         if module.weight.ndim == 2:
             old = plain.get_submodule(name)
-            weight = old.weight.data if isinstance(old, torch.nn.Linear) else old.weight.data.T
+            if old.weight in done:  # It is tied to one that has been rounded.
+                continue
+            done.add(old.weight)
+            is_n_by_k = isinstance(old, torch.nn.Linear | torch.nn.Embedding)
+            weight = old.weight.data if is_n_by_k else old.weight.data.T
         else:
             parent, _, piece = name.rpartition(".")
             old = plain.get_submodule(parent)
@@ -142,7 +146,7 @@ def rounded_like(ours, plain, format):
     return plain
 
 
-def outcomes(kind, format="fp8_row"):
+def outcomes(kind, format="fp8_row", head=None):
     """For each way: "right", "refused: ..." or "WRONG: ...". None if the model does not shrink."""
     with tempfile.TemporaryDirectory() as name:
         folder, found = Path(name), {}
@@ -174,6 +178,7 @@ def outcomes(kind, format="fp8_row"):
 
         def by_command():
             arguments = ["quantize", folder / "plain", folder / "out", "--format", format]
+            arguments += ["--head", head] * bool(head)
             CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
             return agt.from_pretrained(folder / "out")
 
@@ -181,7 +186,7 @@ def outcomes(kind, format="fp8_row"):
             model.save_pretrained(folder / "saved")
             return Auto.from_pretrained(folder / "saved")
 
-        config = AnygemmConfig(format)
+        config = AnygemmConfig(format, head=head)
         if model := attempt(
             "on load", lambda: Auto.from_pretrained(folder / "plain", quantization_config=config)
         ):
@@ -197,13 +202,13 @@ def outcomes(kind, format="fp8_row"):
         return found
 
 
-def main(format="fp8_row", *kinds):
+def main(format="fp8_row", *kinds, has_head=False):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore")
     counts, models = Counter(), 0
     for kind in kinds or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        found = outcomes(kind, format)
+        found = outcomes(kind, format, format if has_head else None)
         models += found is not None
         print(kind, found and {k: x for k, x in found.items() if x != "right"}, flush=True)
         counts.update((way, x.partition(":")[0]) for way, x in (found or {}).items())
@@ -214,4 +219,4 @@ def main(format="fp8_row", *kinds):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(*(x for x in sys.argv[1:] if x != "--head"), has_head="--head" in sys.argv)

@@ -39,7 +39,9 @@ def check(layers: Sequence[Layer], tensors: Tensors, method: str | None) -> None
             or any(map(_changes_its_layer, _suffixes(name, stems)))
             or any(map(_changes_its_layer, _suffixes(name, codes)))
         )
-        if not is_unknown or HARMLESS.search(name):
+        # An embedding that we have packed may have a norm of its own, as Inkling's does.
+        is_ours = method == "anygemm" and name.endswith("norm.weight")
+        if not is_unknown or is_ours or HARMLESS.search(name):
             continue
         with blaming(left.file.path, name):
             if method or layers:

@@ -14,6 +14,8 @@ from anygemm.torch.packed import PackedLayer
 from anygemm.torch.variants import blank
 from anygemm.torch.weight import Table
 
+_EMPTY = "_empty"
+
 
 class Embedding(PackedLayer, nn.Embedding):  # type: ignore[misc]
     """Looks up rows of a [tokens, width] weight, and decodes only those."""
@@ -32,6 +34,12 @@ class Embedding(PackedLayer, nn.Embedding):  # type: ignore[misc]
             return operators.take(input, self._data, self._layout, self.embedding_dim, self._dtype)
         return operators.look_up(self._held, input, self._dtype)
 
+    def add_empty_parameter(self) -> None:
+        """Tells a model its type and device, if it has no other parameter. It is not saved."""
+        self.register_parameter(
+            _EMPTY, nn.Parameter(self._data.new_empty(0, dtype=self._dtype), False)
+        )
+
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.weight.format}"
 
@@ -43,6 +51,18 @@ class Embedding(PackedLayer, nn.Embedding):  # type: ignore[misc]
 
     def _dense_class(self) -> type[nn.Module]:
         return self._original_class  # type: ignore[no-any-return]
+
+    def _release(self) -> None:
+        super()._release()
+        self._parameters.pop(_EMPTY, None)
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        state.pop(prefix + _EMPTY, None)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        own = {prefix + name: x for name, x in self._parameters.items() if name == _EMPTY}
+        super()._load_from_state_dict(state | own, prefix, *others)
 
     def _hold(self, held: QuantizedTensor, data: Tensor) -> None:
         super()._hold(held, data)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from anygemm.arrays import is_traced
 from anygemm.torch.interleaved import InterleavedLinear
 from anygemm.torch.linear import Linear
+from anygemm.torch.operators import is_exporting
 from anygemm.torch.tracing import is_watched
 
 
@@ -32,7 +33,7 @@ def only_infers(*tensors: Tensor | None) -> bool:
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
         return False
     if torch.compiler.is_compiling():
-        return not torch.compiler.is_exporting() and torch.autograd.forward_ad._current_level < 0
+        return not is_exporting() and torch.autograd.forward_ad._current_level < 0
     return not is_traced(torch)
 
 

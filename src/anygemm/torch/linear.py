@@ -93,7 +93,7 @@ class Linear(PackedLayer, nn.Linear):  # type: ignore[misc]
             _check_no_tangent(x, bias)
             shape = self._layout, self.out_features, False
             # An exported or traced program may be asked for gradients later.
-            infers = is_compiled and not needs_gradient and not torch.compiler.is_exporting()
+            infers = is_compiled and not needs_gradient and not operators.is_exporting()
             operator = operators.infer if infers else operators.linear
             return operator(x, self._data, bias, sizes, *shape, self._activations, dtype)
         # Going through PyTorch's dispatcher would take longer than a small product.

@@ -32,6 +32,11 @@ _PLAIN = Options()
 _library = torch.library.Library("anygemm", "FRAGMENT")
 
 
+def is_exporting() -> bool:
+    """PyTorch 2.11's compiler takes its own call of this name to be true whenever it traces."""
+    return torch.compiler._is_exporting_flag  # type: ignore[no-any-return]
+
+
 def format_as_text(format: Format) -> str:
     return json.dumps(as_json(format))
 

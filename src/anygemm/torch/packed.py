@@ -76,8 +76,7 @@ class PackedLayer(nn.Module):  # type: ignore[misc]
         """Turns into a dense layer in place, and so do those that are tied to it."""
         parameter = nn.Parameter(values.detach(), requires_grad=False)
         for layer in self._sharers():
-            for name in ("_held", "_weight", "_data", "_layout", "_tie"):
-                layer.__dict__.pop(name, None)
+            layer._release()
             become(layer, layer._dense_class())
             layer.register_parameter("weight", parameter)
 
@@ -113,6 +112,10 @@ class PackedLayer(nn.Module):  # type: ignore[misc]
     def _hold(self, held: QuantizedTensor, data: Tensor) -> None:
         self._held, self._data, self._layout = held, data, operators.describe(held)
         self._weight = Weight(held, self)
+
+    def _release(self) -> None:
+        for name in ("_held", "_weight", "_data", "_layout", "_tie"):
+            self.__dict__.pop(name, None)
 
     def __getstate__(self) -> dict[str, Any]:
         """The bytes are in a device's private layout, which must not reach a file."""

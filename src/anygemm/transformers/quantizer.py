@@ -28,7 +28,9 @@ from anygemm.arrays import NUMPY
 from anygemm.checkpoints import Checkpoint, native
 from anygemm.checkpoints.stored import blaming
 from anygemm.torch import replacing
+from anygemm.torch.embedding import Embedding
 from anygemm.torch.packed import PackedLayer
+from anygemm.torch.projections import transformers_models
 from anygemm.transformers import accounting, saving
 from anygemm.transformers.config import METHOD, AnygemmConfig, is_ours
 from anygemm.transformers.gguf import GgufModel
@@ -140,6 +142,11 @@ def adopt(model: Any) -> None:
         release(model)
         return
     saving.record_scheme(model)
+    for _, part in transformers_models(model):
+        # OLMo's norms have no weights, so a packed head leaves it without any parameter.
+        tables = (x for x in part.modules() if isinstance(x, Embedding))
+        if next(part.parameters(), None) is None and (table := next(tables, None)):
+            table.add_empty_parameter()
     model.quantization_method = METHOD
     model.hf_quantizer = AnygemmQuantizer(model.config.quantization_config, pre_quantized=False)
     # PEFT has a fixed list of quantizers to prepare for training, and this flag joins it.
