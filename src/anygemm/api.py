@@ -10,7 +10,7 @@ from numbers import Number
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from anygemm.arrays import View, as_numpy, check_eager, records_gradients, view
+from anygemm.arrays import Spec, View, as_numpy, check_eager, records_gradients, view
 from anygemm.backends import conversions
 from anygemm.backends.cpu.threads.pool import MAX_THREADS
 from anygemm.calls import Options, Prepared, prepare
@@ -20,7 +20,7 @@ from anygemm.problem.describe import Operands, Scalar, check_group_sizes
 from anygemm.problem.epilogue import Expression, traced
 from anygemm.problem.operand import Dense
 from anygemm.runtime.arguments import Bindings, bind
-from anygemm.runtime.compile import forget_plans
+from anygemm.runtime.compile import forget_plans, plan_cache
 from anygemm.runtime.plan import Plan
 from anygemm.tensor import QuantizedTensor
 
@@ -80,18 +80,29 @@ def gated_by_pair(a: Any, gate: Any, up: Any, c: Any, epilogue: EpilogueLike) ->
 
 
 def direct(a: View, b: View, c: Any, options: Options, up: Any = None) -> Any:
-    """The shortest way to a product, for a layer whose operands are on one device.
+    """A short way to a product, for a layer whose operands are on one device.
 
     The caller knows that no gradient is needed. `up` is the second half of a gated B.
     """
-    c, up, one = c or _ABSENT, up or _ABSENT, _ONE.spec
-    product, m, allocate = prepare(options, a.spec, b.spec, c.spec, None, None, one, one, up.spec)
-    result = allocate()
-    d = product.context.memory.pointer(result)
-    given = _bindings((a, b, c, _ABSENT, _ABSENT, _ONE, _ONE), d, m)
-    given["up"] = up.pointer
-    product.run(given)
-    return result
+    c, up = c or _ABSENT, up or _ABSENT
+    run = by_addresses(options, a.spec, b.spec, c.spec, up.spec)
+    return run(a.pointer, b.pointer, c.pointer, up.pointer)
+
+
+@plan_cache
+def by_addresses(options: Options, a: Spec, b: Spec, c: Any, up: Any) -> Callable[..., Any]:
+    """Gives a function that does as `direct` does, given the addresses of such operands."""
+    product, m, allocate = prepare(options, a, b, c, None, None, _ONE.spec, _ONE.spec, up)
+    fixed = _bindings((*[_ABSENT] * 5, _ONE, _ONE), 0, m) | {"up": 0}
+    launch, pointer = product.run, product.context.memory.pointer
+
+    def run(a: int, b: int, c: int, up: int) -> Any:
+        given, result = fixed.copy(), allocate()
+        given["a"], given["b"], given["c"], given["up"], given["d"] = a, b, c, up, pointer(result)
+        launch(given)
+        return result
+
+    return run
 
 
 def explain(a: Any, b: Any, c: Any = None, **options: Any) -> Plan:
