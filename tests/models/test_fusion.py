@@ -73,9 +73,10 @@ def pair(plain, format="mxfp4", **options):
 def test_an_mlp_takes_two_launches(activation, plans, device):
     (ours, plain), x = pair(Mlp(activation, bias=True), "nvfp4"), 3 * torch.randn(2, 3, 64)
     for twin in (ours, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
-        found, ran = plans(twin.to(device), x.to(device))
-        assert len(ran) == 2 and isinstance(twin, Mlp)
-        close(found.cpu(), plain(x))
+        for scale in (1, 2, -1):  # The third call repeats the second's launches.
+            found, ran = plans(twin.to(device), scale * x.to(device))
+            assert len(ran) == 2 and isinstance(twin, Mlp)
+            close(found.cpu(), plain(scale * x))
     assert type(agt.dequantize_(ours)) is Mlp
     close(ours.cpu()(x), plain(x))
 
@@ -122,7 +123,7 @@ CHANGES = {
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_a_late_change_is_followed(change, is_compiled):
     (ours, plain), x = pair(Mlp("gelu_pytorch_tanh")), torch.randn(3, 64)
-    before = ours(x)
+    *_, before = (ours(x) for _ in range(3))
     CHANGES[change](ours), CHANGES[change](plain)
     call = torch.compile(ours, fullgraph=True, backend="eager") if is_compiled else ours
     close(call(x), plain(x))

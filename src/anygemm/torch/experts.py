@@ -64,7 +64,7 @@ class Experts(nn.Module):  # type: ignore[misc]
         ups, down, gating = [layers[name] for name in self._ups], layers["down_proj"], self.gating
         if not (
             gate is not None
-            and fusing.can_feed(ups)
+            and fusing.can_feed(ups[0], ups[-1], len(ups))
             and fusing.is_plain(down)
             and gate.is_interleaved == ups[0].is_in_halves
             and gate.facts.hold_for(gating)
@@ -72,10 +72,9 @@ class Experts(nn.Module):  # type: ignore[misc]
             and autocast_type(x) == x.dtype
         ):
             return None
-        *of_ups, down_bias = [layer.bias for layer in (*ups, down)]
-        if not fusing.only_infers(x, weights, *of_ups, down_bias):
+        up_bias, down_bias = fusing.bias_of(ups[0], ups[-1], len(ups)), down._bias()
+        if not fusing.only_infers(x, weights, up_bias, down_bias):
             return None
-        up_bias = fusing.joined(of_ups)
         if gate.is_interleaved and up_bias is not None:
             up_bias = in_halves(up_bias, 1)
         biases = up_bias, down_bias

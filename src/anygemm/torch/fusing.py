@@ -20,10 +20,9 @@ def is_plain(layer: nn.Module) -> bool:
     )
 
 
-def can_feed(ups: list[nn.Module]) -> bool:
+def can_feed(first: nn.Module, last: nn.Module, count: int) -> bool:
     """Whether one launch can take the place of a joint projection, or of the gate's and up's."""
-    first, last = ups[0], ups[-1]
-    if len(ups) == 1:
+    if count == 1:
         return is_plain(first)
     return is_plain(first) and is_plain(last) and first._can_pair and first._layout == last._layout
 
@@ -37,10 +36,10 @@ def only_infers(*tensors: Tensor | None) -> bool:
     return not is_traced(torch)
 
 
-def joined(biases: list[Tensor | None]) -> Tensor | None:
+def bias_of(first: Linear, last: Linear, count: int) -> Tensor | None:
     """Gives the gate's bias and then up's. It is made at each call, since a bias may be trained."""
-    first, last = biases[0], biases[-1]
-    if len(biases) == 1 or (first is None and last is None):
-        return first
-    present = last if first is None else first
-    return torch.cat([torch.zeros_like(present) if x is None else x for x in biases], -1)
+    gate, up = first._bias(), last._bias()
+    if count == 1 or (gate is None and up is None):
+        return gate
+    present = up if gate is None else gate
+    return torch.cat([torch.zeros_like(present) if x is None else x for x in (gate, up)], -1)

@@ -13,6 +13,7 @@ from anygemm.tensor import QuantizedTensor, quantize
 from anygemm.torch import operators
 from anygemm.torch.dense import DenseExperts, TransposedLinear
 from anygemm.torch.packed import PackedLayer
+from anygemm.torch.shortcut import Shortcut
 
 
 class Linear(PackedLayer, nn.Linear):  # type: ignore[misc]
@@ -74,10 +75,13 @@ class Linear(PackedLayer, nn.Linear):  # type: ignore[misc]
 
     def forward(self, input: Tensor, group_sizes: Tensor | None = None) -> Tensor:
         """Experts take `group_sizes`, as `grouped_gemm` does."""
+        bias = self._bias()
+        is_special = group_sizes is not None or self._activations or self._stays_float32
+        may_repeat = not (is_special or torch.compiler.is_compiling())
+        if may_repeat and (y := self._shortcut.take(input, self._held, bias)) is not None:
+            return y
         x = autocast(input)
-        return self.multiply(
-            x, self.bias, group_sizes, self._dtype if self._stays_float32 else x.dtype
-        )
+        return self.multiply(x, bias, group_sizes, self._dtype if self._stays_float32 else x.dtype)
 
     def multiply(
         self, x: Tensor, bias: Tensor | None, sizes: Tensor | None, dtype: torch.dtype
@@ -97,12 +101,20 @@ class Linear(PackedLayer, nn.Linear):  # type: ignore[misc]
             operator = operators.infer if infers else operators.linear
             return operator(x, self._data, bias, sizes, *shape, self._activations, dtype)
         # Going through PyTorch's dispatcher would take longer than a small product.
-        return operators.product(x, self._held.mT, bias, sizes, self._activations, dtype)
+        y = operators.product(x, self._held.mT, bias, sizes, self._activations, dtype)
+        if sizes is None and not self._activations and dtype == x.dtype:
+            self._shortcut.learn(x, self._held, bias)
+        return y
 
     def extra_repr(self) -> str:
         activations = f", activations={self.activations}" if self.activations else ""
         bias = self.bias is not None
         return f"{self.weight.shape}, format={self.weight.format}, bias={bias}{activations}"
+
+    def _bias(self) -> Tensor | None:
+        """Spares the time that `nn.Module` takes to find a parameter."""
+        bias = self._parameters.get("bias", ...)
+        return self.bias if bias is ... else bias
 
     def _check(self, weight: Any) -> None:
         if not isinstance(weight, QuantizedTensor) or weight.ndim not in (2, 3):
@@ -118,6 +130,7 @@ class Linear(PackedLayer, nn.Linear):  # type: ignore[misc]
     def _hold(self, held: QuantizedTensor, data: Tensor) -> None:
         super()._hold(held, data)
         self.out_features, self.in_features = held.shape[-2:]
+        self._shortcut = Shortcut()
         self._has_experts = held.ndim == 3
         self._can_pair = held.axis == -1 and not held.format.permuted
 

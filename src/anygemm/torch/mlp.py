@@ -9,7 +9,10 @@ from torch import Tensor, nn
 
 from anygemm.torch import fusing, gates, operators
 from anygemm.torch.linear import Linear, autocast
+from anygemm.torch.shortcut import Shortcut
 from anygemm.torch.variants import become, variant
+
+_TRACED = ("_gate", "_shortcut")
 
 
 class GatedMlp(nn.Module):  # type: ignore[misc]
@@ -26,27 +29,37 @@ class GatedMlp(nn.Module):  # type: ignore[misc]
         return super().forward(*arguments, **options)
 
     def _gated(self, gate: gates.Gate, x: Any) -> Tensor | None:
-        ups = [self._modules[name] for name in gate.ups]
+        layers = self._modules
+        first, last, count = layers[gate.ups[0]], layers[gate.ups[-1]], len(gate.ups)
         is_as_traced = gate.facts.hold_for(self) and self._original_class.forward is gate.forward
-        if not (is_as_traced and fusing.can_feed(ups) and isinstance(x, Tensor)):
+        if not (is_as_traced and fusing.can_feed(first, last, count) and isinstance(x, Tensor)):
             return None
-        first, last, biases = ups[0], ups[-1], [up.bias for up in ups]
-        if not fusing.only_infers(x, *biases):
+        bias, is_eager = fusing.bias_of(first, last, count), not torch.compiler.is_compiling()
+        up = last._held if count == 2 else None
+        if is_eager and (hidden := self._shortcut.take(x, first._held, bias, up)) is not None:
+            return hidden
+        if not fusing.only_infers(x, bias):
             return None
-        x, bias, is_pair = autocast(x), fusing.joined(biases), len(ups) == 2
-        if not torch.compiler.is_compiling():
-            second = last._held if is_pair else None
-            return operators.gated_product(x, first._held, second, bias, gate.epilogue)
-        data, width = last._data if is_pair else None, first.out_features * len(ups) // 2
+        x = autocast(x)
+        if is_eager:
+            hidden = operators.gated_product(x, first._held, up, bias, gate.epilogue)
+            self._shortcut.learn(x, first._held, bias, up)
+            return hidden
+        data, width = last._data if count == 2 else None, first.out_features * count // 2
         return operators.gated(x, first._data, data, bias, first._layout, gate.epilogue, width)
+
+    def _trace(self) -> None:
+        self._gate = gate = _gate_of(self, self._original_class)
+        if gate:
+            self._shortcut = Shortcut(operators.options_with(gate.epilogue))
 
     def __getstate__(self) -> dict[str, Any]:
         """The code that was traced may have changed by the time that a pickle is read."""
-        return {k: x for k, x in super().__getstate__().items() if k != "_gate"}
+        return {k: x for k, x in super().__getstate__().items() if k not in _TRACED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._gate = _gate_of(self, self._original_class)
+        self._trace()
 
 
 def fuse_all(model: nn.Module) -> None:
@@ -56,13 +69,14 @@ def fuse_all(model: nn.Module) -> None:
         if not isinstance(module, GatedMlp) and _gate_of(module, kind):
             become(module, variant(kind, GatedMlp, kind))
         if isinstance(module, GatedMlp):
-            module._gate = _gate_of(module, module._original_class)
+            module._trace()
 
 
 def unfuse_all(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, GatedMlp):
-            module.__dict__.pop("_gate", None)
+            for name in _TRACED:
+                module.__dict__.pop(name, None)
             become(module, module._original_class)
 
 

@@ -114,13 +114,14 @@ class PackedLayer(nn.Module):  # type: ignore[misc]
         self._weight = Weight(held, self)
 
     def _release(self) -> None:
-        for name in ("_held", "_weight", "_data", "_layout", "_tie"):
+        for name in ("_held", "_weight", "_data", "_layout", "_tie", "_shortcut"):
             self.__dict__.pop(name, None)
 
     def __getstate__(self) -> dict[str, Any]:
         """The bytes are in a device's private layout, which must not reach a file."""
         state: dict[str, Any] = super().__getstate__()
-        del state["_data"], state["_layout"]
+        for name in ("_data", "_layout", "_shortcut"):
+            state.pop(name, None)
         # Tied layers hold one object, which a pickle then has once.
         state["_weight"] = state.pop("_held")
         return state
