@@ -145,7 +145,9 @@ def test_a_captured_graph_follows_new_routing(no_old_graphs):
     ("name", "change", "words"),
     [
         ("x", lambda x: x[None], r"must be \[T, H\]"),
-        ("x", lambda x: ag.quantize(x, "mxfp4"), "x is quantized"),
+        ("x", lambda x: ag.quantize(x, "mxfp4"), "x must be a NumPy.* not QuantizedTensor"),
+        ("weights", lambda x: None, "weights must be a NumPy"),
+        ("up", lambda x: [x] * 3, "up has 3 arrays"),
         ("up", lambda x: x.mT, r"need \.mT"),
         ("down", lambda x: x[1:], r"must be \[E, H, 2I\] and \[E, I, H\]"),
         ("experts", lambda x: x.float(), "experts is float32"),
@@ -157,6 +159,24 @@ def test_bad_operands_are_named(name, change, words):
     given = layer(4)
     with pytest.raises((TypeError, ValueError), match=words):
         ag.moe(**given | {name: change(given[name])})
+
+
+def test_a_gate_that_is_apart_keeps_to_the_limit_beside_a_copy_of_a():
+    a, b = (ag.quantize(np.ones((n, 8192), np.float16), "mxfp8") for n in (4096, 1540))
+    sizes, experts = [64] * 64, ag.quantize(np.ones((64, 16, 8192), np.float16), "mxfp4")
+    for plan in (
+        ag.explain(a, b.T, epilogue="swiglu", device="sim:sm_90"),
+        ag.explain(a, experts.mT, group_sizes=sizes, device="sim:sm_90"),
+    ):
+        assert plan.workspace <= 64 << 20 and "tiled" not in plan.name
+
+
+def test_a_large_batch_is_gated_a_few_rows_at_a_time():
+    random = np.random.default_rng(0)
+    x = random.standard_normal((32, 64, 8), np.float32)
+    w = ag.quantize(random.standard_normal((32, 8200, 8), np.float32), "mxfp4").mT
+    gate, up = np.split(ag.gemm(x, w), 2, axis=-1)
+    assert np.allclose(ag.gemm(x, w, epilogue=np.maximum), np.maximum(gate, up), atol=1e-5)
 
 
 def test_a_gate_needs_an_even_width():
@@ -210,6 +230,8 @@ def test_take_refuses_a_wrong_row_or_gives_nan(hopper):
         tensor.take([0, 32])
     with pytest.raises(TypeError, match="rows is float64"):
         tensor.take([0.5])
+    with pytest.raises(IndexError, match="no rows"):
+        tensor[:0].to(hopper).take(Guarded.place(np.array([0]), "r", hopper).array)
     rows = Guarded.place(np.array([32, 5, -33, 2**40]), "r", hopper).array
     taken = tensor.to(hopper).take(rows)
     assert np.isnan(taken[[0, 2, 3]]).all()

@@ -72,13 +72,6 @@ def grouped_gemm(
     return _multiply(a, b, c, out, group_sizes, alpha, beta, out_dtype, epilogue, device, solution)
 
 
-def gated_by_pair(a: Any, gate: Any, up: Any, c: Any, epilogue: EpilogueLike) -> Any:
-    """As a gated `gemm` whose B is two [K, N] arrays. All are on one device, without gradients."""
-    first, second, bias, *_ = _views(a, gate, c, None, None, 1, 1)
-    third = up._view if isinstance(up, QuantizedTensor) else view(up, "up")
-    return direct(first, second, bias, _options(None, epilogue, None, None), third)
-
-
 def direct(a: View, b: View, c: Any, options: Options, up: Any = None) -> Any:
     """A short way to a product, for a layer whose operands are on one device.
 
@@ -215,7 +208,7 @@ _spec = itemgetter(0)
 
 
 def _views(a: Any, b: Any, c: Any, out: Any, sizes: Any, alpha: Any, beta: Any) -> tuple[Any, ...]:
-    """Gives the fields of `Operands`. A plain tuple is quicker to make, and to take apart."""
+    """Gives the fields of `Operands` but `up`. A plain tuple is quicker to make and take apart."""
     return (
         a._view if isinstance(a, QuantizedTensor) else view(a, "a"),
         b._view if isinstance(b, QuantizedTensor) else view(b, "b"),

@@ -42,19 +42,16 @@ def moe(
     `x` is [T, H], `up` is [E, H, 2I] or a pair of [E, H, I], and `down` is [E, I, H]. `experts` and
     `weights` are [T, k]. An expert of -1 adds nothing.
     """
-    gate, up = up if type(up) is tuple else (None, up)
+    gate, up = _as_pair(up)
     given = LayerOperands(x, up, down, experts, weights, up_bias, down_bias, gate)
-    views = [
-        None if y is None else y._view if isinstance(y, QuantizedTensor) else view(y, name)
-        for name, y in zip(given._fields, given, strict=True)
-    ]
+    views = list(map(_view, given._fields, given))
     expression = None if epilogue is None else traced(epilogue)
     layer, allocate = prepare_layer(
         expression, device and str(device), *[y and y.spec for y in views]
     )
     context, held = layer.context, LayerOperands(*views)
     if held.experts.spec.device == "cpu":
-        _check_experts(as_numpy(held.experts), up.shape[0])
+        _check_experts(as_numpy(held.experts), held.up.spec.shape[0])
     if layer.needs_gradient and records_gradients():
         return importlib.import_module("anygemm.torch.gradients").moe(given, expression, device)
     if layer.moves:
@@ -79,8 +76,6 @@ class PreparedLayer:
         self.moves = any(x.device != context.device for x in arrays.values())
         self.needs_gradient = any(x.needs_gradient for x in arrays.values())
         self._libraries = [x.library for x in arrays.values() if x.library.reaches(context.device)]
-        if specs.gate and not (epilogue and epilogue.is_gated):
-            raise ValueError("up is a pair, so epilogue must take two values")
         arrived = specs._replace(**{name: context.arrival(x) for name, x in arrays.items()})
         self._layer = describe_layer(arrived, epilogue, context.device)
 
@@ -109,21 +104,22 @@ def prepare_layer(
     epilogue: Expression | None, device: str | None, *specs: Any
 ) -> tuple[PreparedLayer, Callable[[], Any]]:
     """Gives the layer for these `LayerOperands`, and a function that allocates its result."""
-    given, layer = LayerOperands(*specs), None
-    by_token = {name: getattr(given, name) for name in ("x", "experts", "weights")}
-    if all(
-        len(x.shape) == 2 and x.shape[0] == given.x.shape[0] > 1 and not x.packed
-        for x in by_token.values()
-    ):
-        keys: dict[str, Any] = {name: as_rows(x) for name, x in by_token.items()}
-        bound = bucket_bound(given.x.shape[0], given.x.device)
-        layer = (
-            _for_bucket(epilogue, device, bound, *given._replace(**keys))
-            if all(keys.values())
-            else None
-        )
+    given = LayerOperands(*specs)
+    keys = _without_tokens(given)
+    layer = keys and _for_bucket(
+        epilogue, device, bucket_bound(given.x.shape[0], given.x.device), *keys
+    )
     layer = layer or PreparedLayer(given, epilogue, device)
     return layer, layer.context.memory.allocator(given.x.shape, given.x.dtype, layer.context.device)
+
+
+def _without_tokens(specs: LayerOperands) -> LayerOperands | None:
+    """Gives what calls of one bucket have in common, or None if this call is in no bucket."""
+    by_token = {name: getattr(specs, name) for name in ("x", "experts", "weights")}
+    if not all(len(x.shape) == 2 and x.shape[0] == specs.x.shape[0] > 1 for x in by_token.values()):
+        return None
+    keys: dict[str, Any] = {name: as_rows(x) for name, x in by_token.items()}
+    return specs._replace(**keys) if all(keys.values()) else None
 
 
 @plan_cache
@@ -141,6 +137,21 @@ def _for_bucket(
         return layer if not layer.moves and layer.plan else None
     except (TypeError, ValueError):
         return None
+
+
+def _as_pair(up: Any) -> tuple[Any, Any]:
+    if not isinstance(up, tuple | list) or not any(hasattr(x, "shape") for x in up):
+        return None, up
+    if len(up) != 2:
+        raise ValueError(f"up has {len(up)} arrays; pass one, or a pair of the gate's and up's")
+    return up[0], up[1]
+
+
+def _view(name: str, operand: Any) -> Any:
+    if operand is None and name in LayerOperands._field_defaults:
+        return None
+    is_weights = isinstance(operand, QuantizedTensor) and name in ("gate", "up", "down")
+    return operand._view if is_weights else view(operand, name)
 
 
 def _brought(context: DeviceContext, given: Any, held: View | None) -> View | None:

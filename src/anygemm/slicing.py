@@ -63,6 +63,8 @@ def check_rows(rows: View, extent: int) -> None:
     """Checks the type of some row numbers, and their range if the host can read them."""
     if 0 not in rows.spec.shape:
         check_type(rows.spec.dtype, SIZE_TYPES, "rows")
+        if not extent:
+            raise IndexError("there are no rows to take")
         if rows.spec.device == "cpu":
             numbers = as_numpy(rows)
             for pick in (numbers.min(), numbers.max()):

@@ -57,7 +57,10 @@ class Dice:
             return self.integer_format()
         if self.chance(0.7):
             return self.pick(*ag.FORMATS.values())
-        return ag.Format(*(self.pick(*x) for x in (ELEMENTS, SCALES, BLOCKS)), self.chance(0.3))
+        return ag.Format(
+            *(self.pick(*x) for x in (ELEMENTS, SCALES, BLOCKS)),
+            self.pick(False, False, False, True, "row"),
+        )
 
     def integer_format(self):
         """Most have blocks that a checkpoint might. `Trial` makes some scales zero or negative."""

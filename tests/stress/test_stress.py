@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 from mutated_checkpoints import outcomes, unpack_samples
-from random_products import faults_of_family
+from random_layers import layer_faults, product_faults
+from random_products import Dice, faults_of_family
 from test_threads import python
 
 import anygemm as ag
@@ -25,6 +26,12 @@ def test_random_products(seed, device, request):
 )
 def test_random_products_on_the_simulator(seed, target):
     assert faults_of_family(seed, f"sim:{target}") == []
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_layers_and_gates(seed, device):
+    for faults in (layer_faults, product_faults):
+        assert list(faults(Dice(seed), device, (100, 100, 200))) == []
 
 
 def test_mutated_checkpoints(tmp_path):

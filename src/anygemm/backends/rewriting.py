@@ -20,7 +20,7 @@ from anygemm.problem.output import Output
 from anygemm.runtime.plan import Plan, in_turn
 
 _PART_MULTIPLE = 64
-"""A part of A begins a packed tile, whichever way that lies."""
+"""A part of a quantized A begins a packed tile, whichever way that lies."""
 
 
 def solutions(backend: Backend, problem: Problem) -> Iterator[Plan]:
@@ -30,7 +30,7 @@ def solutions(backend: Backend, problem: Problem) -> Iterator[Plan]:
         return iter(
             [_dequantizing(backend, problem, *(("a", a) if b.kind.permutes_k else ("b", b)))]
         )
-    if problem.output.is_gated:
+    if problem.output.kind.is_gated:
         if not (split := _with_halves(problem)):
             return iter([_gate_apart(backend, problem)])
         problem = split
@@ -85,25 +85,23 @@ def _alike(first: Any, second: Any) -> tuple[Any, Any]:
 
 def _gate_apart(backend: Backend, problem: Problem) -> Plan:
     """Stores the whole product in the workspace, from where one with K = 0 gates it as its C."""
-    matrices = () if problem.sizes else problem.batch
+    a, matrices = problem.a, () if problem.sizes else problem.batch
     dtype = dtypes.float64 if problem.d.dtype == dtypes.float64 else problem.acc_dtype
     row_bytes = math.prod(matrices) * problem.n * dtype.itemsize
-    multiple = math.lcm(
-        _PART_MULTIPLE, problem.a.row_multiple if isinstance(problem.a, Packed) else 1
-    )
+    multiple = math.lcm(_PART_MULTIPLE, a.row_multiple) if isinstance(a, Packed) else 1
     rows = max(MAX_WORKSPACE // 2 // row_bytes // multiple, 1) * multiple
-    parts = (
-        [problem]
-        if problem.m <= rows
-        else [problem.rows(i, i + rows) for i in range(0, problem.m, rows)]
-    )
-    plan = in_turn([_gate_part(backend, x, (*matrices, x.m, x.n), dtype) for x in parts])
-    if plan.workspace > MAX_WORKSPACE:
-        raise ValueError(
-            "the gate's columns do not end on a panel of b, so the product must fit the "
-            "workspace; split the batch"
-        )
-    return replace(plan, name=f"{plan.name}, gated apart")
+    while True:
+        starts = range(0, problem.m, rows)
+        parts = [problem.rows(i, i + rows) for i in starts] if len(starts) > 1 else [problem]
+        plan = in_turn([_gate_part(backend, x, (*matrices, x.m, x.n), dtype) for x in parts])
+        if plan.workspace <= MAX_WORKSPACE:
+            return replace(plan, name=f"{plan.name}, gated apart")
+        if rows == multiple:
+            raise ValueError(
+                f"the gate's columns do not end on a panel of b, so {rows} rows of each product "
+                "must fit the workspace, and they do not; split the batch"
+            )
+        rows = max(min(rows, int(problem.m)) // 2 // multiple, 1) * multiple
 
 
 def _gate_part(backend: Backend, problem: Problem, shape: Shape, dtype: DType) -> Plan:

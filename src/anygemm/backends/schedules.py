@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from anygemm.backends.base import Backend
+from anygemm.backends.workspace import MAX_WORKSPACE
 from anygemm.common import groups
 from anygemm.common.groups import Groups
 from anygemm.formats.dtypes import DType
@@ -48,6 +49,7 @@ def needs_one(problem: Problem) -> bool:
 
 
 def plans(backend: Backend, problem: Problem) -> Iterator[Plan]:
+    """A plan whose workspace has no room for the table scans instead."""
     assert problem.sizes is not None
     settings = problem.sizes.dtype, groups.row_alignment(problem.a.kind)
     for plan in backend.solutions(replace(problem, grouping=Grouping.SCHEDULED)):
@@ -56,7 +58,10 @@ def plans(backend: Backend, problem: Problem) -> Iterator[Plan]:
         )
         arguments = problem.arguments() | schedule.arguments("schedule")
         first = backend.blocks(1, 1, schedule_tiles, settings, arguments)
-        yield replace(plan, launches=(first, *launches), workspace=schedule.end)
+        if schedule.end <= MAX_WORKSPACE:
+            yield replace(plan, launches=(first, *launches), workspace=schedule.end)
+        else:
+            yield next(x for x in backend.solutions(problem) if x.name == plan.name)
 
 
 def placed(

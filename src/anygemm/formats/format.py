@@ -72,6 +72,8 @@ class Format:
         superblock: int | None = None,
         permuted: bool = False,
     ) -> None:
+        if isinstance(tensor_scale, str) and tensor_scale != "row":
+            raise ValueError(f"tensor_scale must be True, False or 'row', not {tensor_scale!r}")
         vars(self).update(
             element=_element(element),
             scale=_scale(scale),

@@ -77,18 +77,12 @@ def traced(epilogue: str | Callable[..., Any] | Expression) -> Expression:
     return _BY_NAME[epilogue]
 
 
-def as_function(expression: Expression) -> Callable[..., Symbol]:
-    """The inverse of `traced`."""
-    if expression.is_gated:
-        return lambda gate, up: Symbol(expression.operands[0], [])
-    return lambda x: Symbol(expression, [])
-
-
 def _takes_two(function: Callable[..., Any]) -> bool:
     if isinstance(function, np.ufunc):
         return function.nin == 2
     try:
-        parameters = inspect.signature(function).parameters.values()
+        # A PyTorch module takes what its `forward` does.
+        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
     except ValueError:  # Some built-in functions do not say.
         return False
     return sum(x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD for x in parameters) == 2

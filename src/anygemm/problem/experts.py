@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from anygemm.arrays import Spec, packed_strides, spec_of
 from anygemm.formats import dtypes
+from anygemm.formats.dtypes import DType
 from anygemm.problem.describe import SIZE_TYPES, Operands, check_extents, check_type, describe
 from anygemm.problem.epilogue import Expression
 from anygemm.problem.gemm import Problem
@@ -54,9 +55,34 @@ class Layer:
 
 
 def describe_layer(specs: LayerOperands, epilogue: Expression | None, device: str) -> Layer:
-    x, up, down, experts, weights, up_bias, down_bias, gate = specs
-    if x.packed:
-        raise TypeError("x is quantized; dequantize() it first")
+    x, is_gated = specs.x, epilogue is not None and epilogue.is_gated
+    _check_routing(x, specs.experts, specs.weights)
+    if specs.gate and not is_gated:
+        raise ValueError("up is a pair, so epilogue must take two values")
+    _check_shapes(x, specs.up, specs.down, has_both=is_gated and not specs.gate)
+
+    def product(b: str, c: str, dtype: DType, epilogue: Expression | None = None) -> Problem:
+        """`b` and `c` name the operands that take those places."""
+        weights, second = getattr(specs, b), specs.up if b == "gate" else None
+        row = spec_of(x.dtype, (1, weights.shape[1]), (0, x.dtype.itemsize), device, x.library)
+        sizes = spec_of(dtypes.int32, weights.shape[:1], (4,), device, x.library)
+        operands = Operands(row, weights, getattr(specs, c), None, sizes, up=second)
+        try:
+            problem, _ = describe(operands, dtype, epilogue, device)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"with b as {b} and c as {c}: {error}") from None
+        bias = problem.output.c
+        output = replace(problem.output, c=bias and replace(bias, base=c), is_scaled=False)
+        return replace(problem, b=replace(problem.b, base=b), output=output)
+
+    up = product("gate" if specs.gate else "up", "up_bias", x.dtype, epilogue)
+    down = product("down", "down_bias", dtypes.float32)
+    d = Dense("d", x.shape, packed_strides(x.shape, x.dtype.itemsize), 0, x.dtype, device != "cpu")
+    by_token = {name: Dense.of(getattr(specs, name), name) for name in ("x", "experts", "weights")}
+    return Layer(up, down, d=d, **by_token)
+
+
+def _check_routing(x: Spec, experts: Spec, weights: Spec) -> None:
     check_type(x.dtype, dtypes.FLOATS, "x")
     if len(x.shape) != 2:
         raise ValueError(f"x is {x.shape}, but must be [T, H]; flatten its leading axes")
@@ -68,56 +94,13 @@ def describe_layer(specs: LayerOperands, epilogue: Expression | None, device: st
     check_type(experts.dtype, SIZE_TYPES, "experts")
     check_type(weights.dtype, dtypes.FLOATS, "weights")
     check_extents((*x.shape, int(experts.shape[0]) * experts.shape[1]), "x by experts")
-    halves = 2 if epilogue and epilogue.is_gated and not gate else 1
-    if (
-        len(up.shape) != 3
-        or len(down.shape) != 3
-        or not up.shape[0]
-        or (
-            up.shape != (down.shape[0], x.shape[1], halves * down.shape[1])
-            or down.shape[2] != x.shape[1]
-        )
-    ):
+
+
+def _check_shapes(x: Spec, up: Spec, down: Spec, has_both: bool) -> None:
+    count, inner = down.shape[:2] if len(down.shape) == 3 else (0, 0)
+    wanted = (count, x.shape[1], inner * (1 + has_both)), (count, inner, x.shape[1])
+    if not count or (up.shape, down.shape) != wanted:
         raise ValueError(
             f"up is {up.shape} and down is {down.shape}, but for x of {x.shape} they must be "
-            f"[E, H, {'2' * (halves - 1)}I] and [E, I, H]; weights held as [E, N, K] need .mT"
+            f"[E, H, {'2I' if has_both else 'I'}] and [E, I, H]; weights held as [E, N, K] need .mT"
         )
-
-    def product(
-        b: Spec,
-        bias: Spec | None,
-        dtype: Any,
-        epilogue: Expression | None,
-        names: dict[str, str],
-        second: Spec | None = None,
-    ) -> Problem:
-        a = spec_of(x.dtype, (1, b.shape[1]), (0, x.dtype.itemsize), device, x.library)
-        sizes = spec_of(dtypes.int32, b.shape[:1], (4,), device, x.library)
-        try:
-            problem = describe(
-                Operands(a, b, bias, None, sizes, up=second), dtype, epilogue, device
-            )[0]
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"with b as {names['b']} and c as {names['c']}: {error}") from None
-        c = problem.output.c
-        output = replace(problem.output, c=c and replace(c, base=names["c"]), is_scaled=False)
-        return replace(problem, b=replace(problem.b, base=names["b"]), output=output)
-
-    first = product(
-        gate or up,
-        up_bias,
-        x.dtype,
-        epilogue,
-        {"b": "gate" if gate else "up", "c": "up_bias"},
-        gate and up,
-    )
-    second = product(down, down_bias, dtypes.float32, None, {"b": "down", "c": "down_bias"})
-    d = Dense("d", x.shape, packed_strides(x.shape, x.dtype.itemsize), 0, x.dtype, device != "cpu")
-    return Layer(
-        first,
-        second,
-        Dense.of(x, "x"),
-        Dense.of(experts, "experts"),
-        Dense.of(weights, "weights"),
-        d,
-    )

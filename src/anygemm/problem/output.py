@@ -42,10 +42,6 @@ class Output:
     """Whether the call gives alpha and beta. If not, they are 1."""
 
     @property
-    def is_gated(self) -> bool:
-        return self.epilogue is not None and self.epilogue.is_gated
-
-    @property
     def kind(self) -> OutputKind:
         c = self.c.kind if self.c else None
         return OutputKind(self.d.kind, c, self.alpha, self.beta, self.epilogue, self.is_atomic)

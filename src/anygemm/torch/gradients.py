@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anygemm import api
 from anygemm.arrays import as_numpy, to_torch, view
-from anygemm.problem.epilogue import INPUT, UP, Expression, as_function, traced
+from anygemm.problem.epilogue import INPUT, UP, Expression, traced
 from anygemm.problem.experts import LayerOperands
 from anygemm.tensor import QuantizedTensor
 from anygemm.torch.derivative import derivative
@@ -55,15 +55,15 @@ def moe(given: LayerOperands, epilogue: Expression | None, device: Any) -> Tenso
     numbers, order = torch.where(is_used, experts.to(target), count).flatten().sort(stable=True)
     sizes = torch.searchsorted(numbers, torch.arange(count + 1, device=target)).diff()
     rows, wide = x[order // max(top_k, 1)], torch.promote_types(x.dtype, torch.float32)
-    options = {
-        "epilogue": epilogue and as_function(epilogue),
-        "out_dtype": x.dtype,
-        "device": device,
-    }
+    options = {"epilogue": epilogue, "out_dtype": x.dtype, "device": device}
     if gate is None:
         hidden = api.grouped_gemm(rows, up, sizes, up_bias, **options)
     else:
-        biases = (None, None) if up_bias is None else up_bias.chunk(2, -1)
+        biases = (
+            (None, None)
+            if up_bias is None
+            else up_bias.expand(count, 2 * up.shape[-1]).chunk(2, -1)
+        )
         halves = [
             api.grouped_gemm(rows, b, sizes, c, out_dtype=wide, device=device)
             for b, c in zip((gate, up), biases, strict=True)
@@ -75,7 +75,7 @@ def moe(given: LayerOperands, epilogue: Expression | None, device: Any) -> Tenso
         )
     results = api.grouped_gemm(hidden, down, sizes, down_bias, out_dtype=wide, device=device)
     by_token = results[order.argsort()].view(tokens, top_k, x.shape[1])
-    return (by_token * torch.where(is_used, weights, 0)[..., None]).sum(1).to(x.dtype)
+    return (by_token * torch.where(is_used, weights.to(wide), 0)[..., None]).sum(1).to(x.dtype)
 
 
 def group_of_each_row(sizes: Tensor, rows: int) -> Tensor:
@@ -110,8 +110,7 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
         ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in operands))
         ctx.others = [None if isinstance(x, Tensor) else x for x in operands]
         a, b, c, alpha, beta, sizes = operands
-        epilogue = ctx.epilogue and as_function(ctx.epilogue)
-        d = _product(a, b, c, sizes, alpha=alpha, beta=beta, epilogue=epilogue, **ctx.options)
+        d = _product(a, b, c, sizes, alpha=alpha, beta=beta, epilogue=ctx.epilogue, **ctx.options)
         return d if isinstance(d, Tensor) else to_torch(d)
 
     @staticmethod
@@ -130,7 +129,7 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
 
         if ctx.epilogue:
             inputs = (INPUT, UP) if ctx.epilogue.is_gated else (INPUT,)
-            slopes = (as_function(derivative(ctx.epilogue, by)) for by in inputs)
+            slopes = (derivative(ctx.epilogue, by) for by in inputs)
             halves = [
                 gradient.to(wide) * product(a, b, c, sizes, alpha=alpha, beta=beta, epilogue=x)
                 for x in slopes

@@ -41,14 +41,12 @@ class Config:
 def fast_dequants(problem: Problem) -> Dequants | None:
     """Gives None if the range check fails or the accumulator is float64: the fallback runs."""
     a, b = (plain_dequant(x.kind, f32) for x in (problem.a, problem.b))
-    of_a = [(a, x.exponents) for x in [problem.a] if a and isinstance(x, Packed) and x.exponents]
-    weights = (x for x in (problem.b, problem.up) if isinstance(x, Packed))
-    ranges = [x.exponents for x in weights if x.exponents]
-    scales = of_a + (
-        [(b, Exponents(min(x.low for x in ranges), max(x.high for x in ranges)))]
-        if b and ranges
-        else []
-    )
+    scales = []
+    for dequant, operands in ((a, [problem.a]), (b, [problem.b, problem.up])):
+        ranges = [x.exponents for x in operands if isinstance(x, Packed) and x.exponents]
+        if dequant and ranges:
+            lows, highs = zip(*ranges, strict=True)
+            scales.append((dequant, Exponents(min(lows), max(highs))))
     return (a, b) if problem.acc_dtype != dtypes.float64 and scales_in_range(scales) else None
 
 

@@ -58,10 +58,12 @@ class Inputs:
         )
         if not is_plain or (gathers and not gather.supports(problem)):
             return None
+        # Unlike TMA, a kernel that finds each row itself can take one row for them all.
+        by_pointers = k_major or problem.a_rows
         if (
             isinstance(a, Dense)
             and a.dtype == type.dtype
-            and suits_tma(a.rows(0, 1) if k_major or problem.a_rows else a)
+            and suits_tma(a.rows(0, 1) if by_pointers else a)
             and (may_gather or not gathers)
         ):
             may_be_m_major = not k_major and type.size == 2 and problem.m >= 64

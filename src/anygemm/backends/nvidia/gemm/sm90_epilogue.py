@@ -35,8 +35,7 @@ from anygemm.problem.gemm import Problem
 from anygemm.problem.operand import Arguments, Packed
 
 SUBTILE_M = 32
-"""The rows that pass through shared memory at a time, when threads write D."""
-FLOAT32_M = 64
+"""The rows that pass through shared memory at a time, in float32."""
 _MAX_UNROLLED_NODES = 32
 _BOTH_CONSUMERS = 3
 """A named barrier that two consumers do not use on their own."""
@@ -62,7 +61,7 @@ def tma_store_m(problem: Problem, config: Config) -> int:
         and d.kind.axis == COLUMNS
     )
     is_float32 = d.dtype == dtypes.float32 and d.kind.axis == COLUMNS and config.halves == 1
-    is_float32 &= FLOAT32_M > 0 and not problem.split_length
+    is_float32 &= not problem.split_length
     has_type = (d.dtype in dtypes.HALVES or is_float32) and problem.acc_dtype == dtypes.float32
     # TMA writes 16 bytes at a time, even where a row ends sooner.
     suits = is_plain and is_bias and has_type and d.kind.aligned and suits_tma(d)
@@ -71,7 +70,7 @@ def tma_store_m(problem: Problem, config: Config) -> int:
     if config.halves > 1:
         return config.block_m // 2
     if is_float32:
-        return math.gcd(config.block_m, FLOAT32_M)
+        return SUBTILE_M
     # The tallest tiles leave in parts, which saves the room for a stage.
     return config.block_m if config.block_m < 192 else math.gcd(config.block_m, 128)
 

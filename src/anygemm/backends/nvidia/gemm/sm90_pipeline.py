@@ -102,6 +102,9 @@ class Pipeline:
                 work = self._work(gemm, index)
                 with when((lane() == 0) | config.gathers):
                     yield work
+            if config.gathers:  # A thread must outlive its copies.
+                sm80.cp_async_commit()
+                sm80.cp_async_wait_and_syncwarp(0)
 
     @contextmanager
     def consumers(self, gemm: Gemm) -> Iterator[Work]:

@@ -366,18 +366,13 @@ def _configs(inputs: Inputs) -> Iterator[tuple[Config, int]]:
                 is_paired = ways == 1 and tiles > sm_count and consumers == 2 and size <= most // 4
                 block_k = min(atoms, 4 >> is_paired) * SWIZZLE_BYTES // inputs.type.size
                 config = Config(
-                    block_m,
-                    block_n,
-                    block_k,
-                    consumers,
-                    0,
-                    cluster_k,
-                    0,
-                    1 + is_paired,
-                    ping_pong,
-                    halves,
-                    problem.kind.gathers,
-                    _row_step(block_m, block_n, is_paired) if is_ragged else 0,
+                    *(block_m, block_n, block_k, consumers),
+                    cluster_k=cluster_k,
+                    blocks_per_sm=1 + is_paired,
+                    ping_pong=ping_pong,
+                    halves=halves,
+                    gathers=problem.kind.gathers,
+                    row_step=_row_step(block_m, block_n, is_paired) if is_ragged else 0,
                 )
                 if found := _deepest(inputs, config, slices):
                     yield found, slices
@@ -426,12 +421,15 @@ def _cycles(inputs: Inputs, config: Config, slices: int) -> float:
     bits = problem.b.layout.format.element.bits if isinstance(problem.b, Packed) else 4
     area = height * config.block_n
     per_64_of_k = math.hypot(area / 32, config.block_n * (1 + bits / 4)) + 32  # MMA and dequant
-    per_64_of_k += 32 * (_rescaled_every(inputs) > 0)
+    rescales = _rescaled_every(inputs) > 0
+    per_64_of_k += 32 * rescales
+    if problem.sizes:  # Few tiles share a group's rows of x, so loading those counts too.
+        per_64_of_k += height
     computing = rounds * ceil_div(problem.k, 64 * ways) * per_64_of_k
-    streaming = (
-        config.halves * problem.n * problem.k * bits / 8 / (16 * sm_count)
-    )  # An SM gets 16 bytes a cycle.
-    return max(computing, streaming) + rounds * (area / 7 * (ways > 1)) + 8000 * (slices > 1)
+    weight_bytes = config.halves * problem.n * problem.k * bits / 8
+    streaming = weight_bytes / (16 * sm_count)  # An SM gets 16 bytes a cycle.
+    adding = rounds * area / 7 * (ways > 1) + (8000 + 1000 * rescales) * (slices > 1)
+    return max(computing, streaming) + adding
 
 
 def _likely_tiles(problem: Problem, config: Config) -> tuple[int, int]:
@@ -440,7 +438,6 @@ def _likely_tiles(problem: Problem, config: Config) -> tuple[int, int]:
         return count_tiles(problem, *config.shape), config.block_m
     m, groups = int(problem.m), min(problem.batch[0], int(problem.m))
     down = max(m / config.block_m + groups / 2, groups)
-    height = (
-        min(m / down + config.row_step / 2, config.block_m) if config.row_step else config.block_m
-    )
-    return round(down * ceil_div(problem.n, config.shape[1])), round(height)
+    height = (m + groups * config.row_step / 2) / down
+    tiles = round(down * ceil_div(problem.n, config.shape[1]))
+    return tiles, min(round(height), config.block_m) if config.row_step else config.block_m
