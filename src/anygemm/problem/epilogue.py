@@ -6,6 +6,7 @@ import inspect
 import operator
 from collections.abc import Callable, Iterator
 from numbers import Real
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,6 +81,8 @@ def traced(epilogue: str | Callable[..., Any] | Expression) -> Expression:
 def _takes_two(function: Callable[..., Any]) -> bool:
     if isinstance(function, np.ufunc):
         return function.nin == 2
+    if isinstance(function, FunctionType) and not vars(function):  # `inspect` outlasts a product.
+        return function.__code__.co_argcount - len(function.__defaults__ or ()) == 2
     try:
         # A PyTorch module takes what its `forward` does.
         parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
