@@ -140,7 +140,8 @@ def _for_bucket(
 
 
 def _as_pair(up: Any) -> tuple[Any, Any]:
-    if not isinstance(up, tuple | list) or not any(hasattr(x, "shape") for x in up):
+    """Nested lists are one array."""
+    if type(up) not in (tuple, list) or all(type(x) in (tuple, list) for x in up):
         return None, up
     if len(up) != 2:
         raise ValueError(f"up has {len(up)} arrays; pass one, or a pair of the gate's and up's")
