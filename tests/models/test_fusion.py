@@ -300,6 +300,24 @@ def test_experts_that_must_not_be_fused(kind, plans):
     near(ours(*given), plain(*given))
 
 
+@pytest.mark.parametrize(
+    ("kind", "change"),
+    [
+        ("mixtral", lambda x: setattr(x, "act_fn", nn.Tanh())),
+        ("mixtral", lambda x: x.act_fn.register_forward_hook(doubled)),
+        ("mixtral", lambda x: setattr(x, "_apply_gate", lambda y: y.chunk(2, -1)[0])),
+        ("gpt_oss", lambda x: setattr(x, "limit", x.limit / 8)),
+    ],
+)
+def test_a_change_to_the_experts_gate_is_followed(kind, change):
+    (ours, plain), given = experts_of(kind), routed()
+    before = ours(*given)
+    change(ours), change(plain)
+    assert not torch.allclose(before, plain(*given), atol=1e-3)
+    near(ours(*given), plain(*given))
+    near(agt.dequantize_(nn.Sequential(ours))[0](*given), plain(*given))
+
+
 @pytest.mark.parametrize("absent", [-1, 12])
 def test_an_expert_of_another_rank_adds_nothing(absent, device):
     (ours, plain), (x, experts, weights) = experts_of("gpt_oss"), routed()

@@ -46,11 +46,11 @@ class Experts(nn.Module):  # type: ignore[misc]
         for name in PROJECTIONS:
             for parameter in (name, f"{name}_bias"):
                 original._parameters.pop(parameter, None)
+        self.num_experts = len(projections["down_proj"].weight)
         self.gating = original
         for name, projection in projections.items():
             self.add_module(name, projection)
         *self._ups, _ = projections
-        self.num_experts = len(self.down_proj.weight)
         self.train(original.training)
         self._gate = gates.of_experts(original)
 
@@ -61,7 +61,8 @@ class Experts(nn.Module):  # type: ignore[misc]
     def _fused(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor | None:
         """Gives None if `moe` would leave out something that `_unfused` does."""
         gate, layers = self._gate, self._modules
-        ups, down, gating = [layers[name] for name in self._ups], layers["down_proj"], self.gating
+        ups = [layers[name] for name in self._ups]
+        down, gating = layers["down_proj"], layers["gating"]
         if not (
             gate is not None
             and fusing.can_feed(ups[0], ups[-1], len(ups))
@@ -103,6 +104,22 @@ class Experts(nn.Module):  # type: ignore[misc]
         by_token = unsorted.view(tokens, top_k, down.shape[-1])
         wide = torch.promote_types(down.dtype, torch.float32)
         return (by_token.to(wide) * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.gating, name) if self._is_gatings(name) else super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A change to `act_fn` or `limit`, say, must reach the module whose code reads it."""
+        if self._is_gatings(name):
+            setattr(self.gating, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _is_gatings(self, name: str) -> bool:
+        if name.startswith("_") and name != "_apply_gate":
+            return False
+        is_ours = name in self._modules or name in self.__dict__ or hasattr(type(self), name)
+        return not is_ours and hasattr(self._modules.get("gating"), name)
 
     def __getstate__(self) -> dict[str, Any]:
         """The code that was traced may have changed by the time that a pickle is read."""
