@@ -168,6 +168,10 @@ def in_place(self, x):
     return self.down(hidden * gate)
 
 
+def activated_by_kind(act, x):
+    return act(x) if isinstance(act, nn.Module) else x
+
+
 def keeping(self, x):
     self.hidden = self.gate(x) * self.up(x)
     return self.down(self.hidden)
@@ -178,6 +182,10 @@ def keeping(self, x):
     [
         in_place,
         keeping,
+        lambda self, x: self.down(self.gate(x) * self.up(x) * (1 + isinstance(x, torch.Tensor))),
+        lambda self, x: self.down(self.gate(x) * self.up(x) * (1 + hasattr(self.up, "bias"))),
+        lambda self, x: self.down(self.gate(x) * self.up(x) * getattr(self, "set_later", 1)),
+        lambda self, x: self.down(activated_by_kind(self.act, self.gate(x)) * self.up(x)),
         lambda self, x: self.down(self.gate(x) * self.up(x)) + x,
         lambda self, x: self.down(self.gate(2 * x) * self.up(x)),
         lambda self, x: self.down(self.gate(x).softmax(-1) * self.up(x)),

@@ -12,7 +12,7 @@ from torch import nn
 
 from anygemm.problem.epilogue import INPUT, UP, Expression
 from anygemm.torch import operators
-from anygemm.torch.tracing import Facts, Joined, Spy, Value
+from anygemm.torch.tracing import Facts, Joined, Spy, Value, traceable
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,8 @@ def of_mlp(module: nn.Module, forward: Any, projections: Sequence[str]) -> Gate 
 
     spy = Spy(module, facts, **{name: partial(project, name) for name in projections})
     with suppress(Exception):
-        if forward(spy, x) is result and sorted(name for name, _ in calls) == sorted(projections):
+        found = traceable(forward)(spy, x)
+        if found is result and sorted(name for name, _ in calls) == sorted(projections):
             *ups, (down, hidden) = calls
             if all(given is x for _, given in ups) and "turns" not in joined.cuts:
                 names = tuple(name for name, _ in ups)

@@ -6,10 +6,11 @@ code read from the module is noted, so that a later change to it can be seen.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from types import BuiltinFunctionType, FunctionType, MethodType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
 from typing import Any, NoReturn
 
 from torch import nn
@@ -21,6 +22,8 @@ _CONSTANTS = (type(None), bool, int, float, str)
 _FUNCTIONS = (FunctionType, BuiltinFunctionType, partial)
 _OPERATIONS = {"mul": "multiply", "sub": "subtract", "div": "divide", "pow": "power"}
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
+_INQUIRIES = {"isinstance", "type", "__class__", "is_tensor", "hasattr", "getattr"}
+"""A stand-in would answer these for itself, and the code would go on down the wrong branch."""
 
 
 class Value(Symbol):
@@ -121,11 +124,11 @@ class Spy:
             return Spy(found, facts.children.setdefault(name, Facts(type(found))))
         if isinstance(found, MethodType) and found.__self__ is module:
             facts.methods[name] = found.__func__
-            return partial(found.__func__, self)
+            return partial(traceable(found.__func__), self)
         if not isinstance(found, _CONSTANTS + _FUNCTIONS):
             _refuse()
         (facts.constants if isinstance(found, _CONSTANTS) else facts.functions)[name] = found
-        return found
+        return traceable(found)
 
     def __setattr__(self, *_: Any) -> NoReturn:
         _refuse()
@@ -133,6 +136,29 @@ class Spy:
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         self._spied[1].is_called = True
         return self.forward(*arguments, **options)
+
+
+def traceable(function: Any) -> Any:
+    """Refuses code that asks what its operands are, itself or through its module's helpers."""
+    waiting, seen = [function], set()
+    while waiting:
+        found = waiting.pop()
+        found = inspect.unwrap(found.func if isinstance(found, partial) else found)
+        if isinstance(found, FunctionType) and found not in seen:
+            seen.add(found)
+            names = set(_names_in(found.__code__))
+            if names & _INQUIRIES:
+                _refuse()
+            helpers = (x for x in map(found.__globals__.get, names) if isinstance(x, FunctionType))
+            waiting += [x for x in helpers if x.__module__ == found.__module__]
+    return function
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names_in(inner)
 
 
 def is_watched(module: nn.Module) -> bool:
