@@ -149,6 +149,44 @@ def test_resizing_makes_the_head_dense():
     assert model.lm_head.weight is model.model.embed_tokens.weight
 
 
+def add_through_a_name(model):
+    weight = model.lm_head.weight
+    weight += 0.5
+
+
+def scale_a_projection(model):
+    model.model.layers[0].mlp.up_proj.weight *= 3
+
+
+def set_a_row(model):
+    model.get_input_embeddings().weight[TOKENS[0, 0]] = 1.0
+
+
+def assign_a_parameter(model):
+    model.lm_head.weight = torch.nn.Parameter(torch.randn(model.lm_head.weight.shape))
+
+
+def tie_to_a_new_embedding(model):
+    model.set_input_embeddings(torch.nn.Embedding(*model.lm_head.weight.shape))
+    model.tie_weights()
+    assert model.lm_head.weight is model.get_input_embeddings().weight
+
+
+@pytest.mark.parametrize(
+    "write",
+    [add_through_a_name, scale_a_projection, set_a_row, assign_a_parameter, tie_to_a_new_embedding],
+)
+def test_a_write_does_what_it_does_to_a_dense_model(write):
+    ours, plain = packed_llama(), agt.dequantize_(packed_llama())
+    before = logits(ours)
+    for model in (ours, plain):
+        torch.manual_seed(0)
+        with torch.no_grad():
+            write(model)
+    assert not torch.allclose(before, logits(plain), atol=1e-3)
+    close(logits(ours), logits(plain))
+
+
 @pytest.mark.parametrize("options", [{}, {"modules_to_save": ["embed_tokens"]}])
 def test_lora_trains_around_a_packed_head(options):
     peft = pytest.importorskip("peft")

@@ -64,6 +64,15 @@ class PackedLayer(nn.Module):  # type: ignore[misc]
             self._join(None)
             self._load(weight)
 
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """A parameter that is assigned as the weight makes this layer dense, and ends its tie."""
+        if name == "weight" and isinstance(param, nn.Parameter):
+            self._join(None)
+            self.become_dense(param)
+            self.weight = param
+        else:
+            super().register_parameter(name, param)
+
     @property
     def W_q(self) -> Tensor:
         """PEFT calls `dequantize` on a layer that has this name, and takes the device from it."""

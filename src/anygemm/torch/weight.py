@@ -64,6 +64,9 @@ class Weight(QuantizedTensor):
             return self.data.to(*arguments, **options)
         return super().to(*arguments, **options)
 
+    def __setitem__(self, index: Any, values: Any) -> None:
+        self.data[index] = values
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in _NEED_OWN_STORAGE or not hasattr(Tensor, name):
             raise AttributeError(f"a quantized weight has no {name}; dequantize its layer first")
@@ -84,6 +87,18 @@ def _on_values(name: str) -> Callable[..., Tensor]:
     return lambda self, *others: getattr(self.data, name)(*others)
 
 
+def _in_place(name: str) -> Callable[..., Tensor]:
+    """Gives the layer's new parameter, since `layer.weight += x` goes on to assign the result."""
+
+    def write(self: Weight, other: Any) -> Tensor:
+        values, layer = getattr(self.data, name)(other), self._layer()
+        return values if layer is None else layer.weight
+
+    return write
+
+
+for _name in ("add", "sub", "mul", "truediv", "pow"):
+    setattr(Weight, f"__i{_name}__", _in_place(f"__i{_name}__"))
 for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "pow", "neg"):
     setattr(Weight, f"__{_name}__", _on_values(f"__{_name}__"))
 
