@@ -183,6 +183,7 @@ def keeping(self, x):
         in_place,
         keeping,
         lambda self, x: self.down(self.gate(x) * self.up(x) * (1 + isinstance(x, torch.Tensor))),
+        lambda self, x: self.down((((g := self.gate(x)) > 0) + (g > 0.1)) * self.up(x)),
         lambda self, x: self.down(self.gate(x) * self.up(x) * (1 + hasattr(self.up, "bias"))),
         lambda self, x: self.down(self.gate(x) * self.up(x) * getattr(self, "set_later", 1)),
         lambda self, x: self.down(activated_by_kind(self.act, self.gate(x)) * self.up(x)),

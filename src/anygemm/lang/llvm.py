@@ -11,6 +11,7 @@ import llvmlite.binding as llvm
 
 from anygemm.lang.lower import lower
 from anygemm.lang.trace import Kernel, Target
+from anygemm.lang.versions import check_target
 
 # A child of fork must not inherit LLVM in the middle of a call. Finalizers take this
 # lock too, so it is llvmlite's own.
@@ -56,6 +57,7 @@ def _initialise() -> None:
 
 
 def _machine(target: Target) -> Any:
+    check_target(target.name)
     _initialise()
     placement = {"reloc": "pic", "codemodel": "small"} if target.is_gpu else {"jit": True}
     return llvm.Target.from_triple(target.triple).create_target_machine(

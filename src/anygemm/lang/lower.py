@@ -12,6 +12,7 @@ import numpy as np
 from anygemm.lang.instructions import Assembly, Instruction, Intrinsic
 from anygemm.lang.trace import Argument, Kernel, Op, Register
 from anygemm.lang.types import Type, f32, f64, u16, u32, u64
+from anygemm.lang.versions import PTX_BARRIER, ptx_annotations
 
 # Each operator has one LLVM instruction for floats, one for signed integers and one for the rest.
 _BINARY = {
@@ -75,11 +76,13 @@ class _Lowering:
         """Gives the kernel's calling convention, its function attributes and its globals."""
         kernel = self.kernel
         if self.nvidia:
+            records = [i for i, x in enumerate(kernel.arguments.values(), 1) if x.record_bytes]
             return (
                 "ptx_kernel",
                 f'convergent "nvvm.maxntid"="{kernel.threads}" '
                 f'"nvvm.minctasm"="{kernel.blocks_per_sm}"',
-                "@shared = external addrspace(3) global [0 x i8], align 1024",
+                "@shared = external addrspace(3) global [0 x i8], align 1024\n"
+                + ptx_annotations(kernel.name, kernel.threads, kernel.blocks_per_sm, records),
             )
         if self.amd:
             return (
@@ -329,7 +332,7 @@ class _Lowering:
 
     def op_barrier(self, op: Op) -> None:
         if self.nvidia:
-            self.lines.append("call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)")
+            self.lines.append(f"call void @{PTX_BARRIER}")
             return
         fence = 'fence syncscope("workgroup")'
         self.lines += [f"{fence} release", "call void @llvm.amdgcn.s.barrier()", f"{fence} acquire"]

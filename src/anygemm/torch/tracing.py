@@ -16,11 +16,12 @@ from typing import Any, NoReturn
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-from anygemm.problem.epilogue import INPUT, UP, Expression, Symbol
+from anygemm.problem.epilogue import COMPARISONS, INPUT, UP, Expression, Symbol
 
 _CONSTANTS = (type(None), bool, int, float, str)
 _FUNCTIONS = (FunctionType, BuiltinFunctionType, partial)
 _OPERATIONS = {"mul": "multiply", "sub": "subtract", "div": "divide", "pow": "power"}
+_TRUTHS = (*COMPARISONS, "logical_and", "logical_or", "logical_not")
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 _INQUIRIES = {"isinstance", "type", "__class__", "is_tensor", "hasattr", "getattr"}
 """A stand-in would answer these for itself, and the code would go on down the wrong branch."""
@@ -34,6 +35,9 @@ class Value(Symbol):
 
     def apply(self, name: str, *operands: Any) -> Value:
         if not all(isinstance(x, (Value, *_CONSTANTS)) for x in operands):
+            _refuse()
+        truths = [isinstance(x, Value) and x.expression.name in _TRUTHS for x in operands]
+        if all(truths) and name not in _TRUTHS:  # PyTorch's arithmetic on booleans is logic.
             _refuse()
         return Value(super().apply(name, *operands).expression)
 
