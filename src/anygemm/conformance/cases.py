@@ -39,7 +39,6 @@ CUSTOM_FORMATS = (
     Format("e2m1", "e8m0", 24),
     Format("e4m3", "float32", (3, 7), tensor_scale=True),
     Format("e2m1", "float16", 64),
-    JOINED,
 )
 Q4_K = Format("uint4", "float16", 32, offset=True, superblock=256)
 ACT_ORDER = Format("uint4", "float16", 128, zero_point="stored", permuted=True)
@@ -157,7 +156,7 @@ def _layouts() -> Iterator[Case]:
 
 
 def _formats() -> Iterator[Case]:
-    formats = (*FORMATS.values(), *CUSTOM_FORMATS, *INTEGER_FORMATS)
+    formats = (*FORMATS.values(), *CUSTOM_FORMATS, JOINED, *INTEGER_FORMATS)
     others = cycle(("float32", "float16", "float64", "bfloat16", "float8_e4m3fn"))
     for i, format in enumerate(formats):
         is_main = (

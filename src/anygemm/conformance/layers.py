@@ -12,7 +12,7 @@ from anygemm import api, reference
 from anygemm.arrays import view
 from anygemm.concatenation import concatenate
 from anygemm.conformance import data
-from anygemm.conformance.cases import ACT_ORDER, CUSTOM_FORMATS, INTEGER_FORMATS, Q4_K
+from anygemm.conformance.cases import ACT_ORDER, CUSTOM_FORMATS, INTEGER_FORMATS, JOINED, Q4_K
 from anygemm.conformance.data import Array, Generator, Guarded
 from anygemm.conformance.trial import faults_of
 from anygemm.dispatch import to_numpy
@@ -126,7 +126,7 @@ def layers() -> Iterator[LayerCase | RowsCase]:
         "bfloat16", "mxfp4", (1, 20), widths=(70, 35), epilogue="geglu_tanh", biases=True
     )
     yield LayerCase("bfloat16", "mxfp4", (20,), layouts="mr")
-    for known in (*FORMATS.values(), *CUSTOM_FORMATS, *INTEGER_FORMATS):
+    for known in (*FORMATS.values(), *CUSTOM_FORMATS, JOINED, *INTEGER_FORMATS):
         yield RowsCase(known, is_quick=known.name == "nvfp4")
     yield RowsCase(as_format("fp8_block"), (256, 192, 5))
 

@@ -184,9 +184,12 @@ def fences_before_the_stores(x):
     wgmma.mma_async(acc, a.value, b, bf16)  # fault
 
 
-def fences_after_the_barrier(x):
-    b, (acc, a) = b_tile(fence=lambda: None), registers()
-    tma.fence_proxy_async()
+def one_warp_fences_before_the_barrier(x):
+    def fence():
+        with when(wave() == 0):
+            tma.fence_proxy_async()
+
+    b, (acc, a) = b_tile(fence), registers()
     wgmma.fence()
     wgmma.mma_async(acc, a.value, b, bf16)  # fault
 
@@ -223,7 +226,7 @@ def chains_another_shape(x):
         (one_warp_waits_after_the_barrier, "griddepcontrol.wait is missing"),
         (wgmma_reads_unfenced_stores, "fence.proxy.async is missing"),
         (fences_before_the_stores, "fence.proxy.async is missing"),
-        (fences_after_the_barrier, "fence.proxy.async is missing"),
+        (one_warp_fences_before_the_barrier, "fence.proxy.async is missing"),
         (scales_the_accumulator, "wgmma.fence is missing after the write to the accumulator"),
         (writes_a_after_the_fence, "wgmma.fence is missing after the write to the A fragment"),
         (chains_another_shape, "wgmma.fence is missing after the write to the accumulator"),
@@ -256,8 +259,22 @@ def chains_on_one_accumulator(x):
         wgmma.mma_async(acc, frag, b, bf16)
 
 
+def fences_after_the_barrier(x):
+    """The fence may be anywhere on the causality path from the stores to the MMA."""
+    b, (acc, a) = b_tile(fence=lambda: None), registers()
+    tma.fence_proxy_async()
+    wgmma.fence()
+    wgmma.mma_async(acc, a.value, b, bf16)
+
+
 @pytest.mark.parametrize(
-    "body", [prefetches_before_the_wait, a_barrier_passes_the_wait_on, chains_on_one_accumulator]
+    "body",
+    [
+        prefetches_before_the_wait,
+        a_barrier_passes_the_wait_on,
+        chains_on_one_accumulator,
+        fences_after_the_barrier,
+    ],
 )
 def test_sound_orders_pass(body):
     run_small(body)
