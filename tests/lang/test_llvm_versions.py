@@ -31,3 +31,15 @@ def test_amd_targets(target, a, b, m):
 @pytest.mark.parametrize("case", cases(quick=True)[::4], ids=str)
 def test_cpu_kernels(case):
     assert check(case, "cpu", 0, brief=True) == []
+
+
+def test_a_compile_that_is_interrupted_leaves_no_module_to_the_collector(monkeypatch):
+    def interrupt(module, machine):
+        modules.append(module)
+        raise KeyboardInterrupt
+
+    modules = []
+    monkeypatch.setattr(llvm, "_optimise", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        llvm.assembly(offline.plans("sm_90", "int8", "int8", (8, 8, 8))[0].launches[0].key.trace())
+    assert modules[0].closed

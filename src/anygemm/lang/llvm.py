@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -25,12 +27,14 @@ if hasattr(os, "register_at_fork"):
 def assembly(kernel: Kernel) -> str:
     machine = _machine(kernel.target)
     machine.set_asm_verbosity(kernel.target.triple.startswith("amdgcn"))  # for its resource counts
-    return str(machine.emit_assembly(_optimised(kernel, machine)))
+    with _optimised(kernel, machine) as module:
+        return str(machine.emit_assembly(module))
 
 
 def object_code(kernel: Kernel) -> bytes:
     machine = _machine(kernel.target)
-    return bytes(machine.emit_object(_optimised(kernel, machine)))
+    with _optimised(kernel, machine) as module:
+        return bytes(machine.emit_object(module))
 
 
 class Function:
@@ -65,10 +69,17 @@ def _machine(target: Target) -> Any:
     )
 
 
-def _optimised(kernel: Kernel, machine: Any) -> Any:
+@contextmanager
+def _optimised(kernel: Kernel, machine: Any) -> Iterator[Any]:
+    """Closes the module itself. Left in a traceback, it might be collected after its context."""
     header = f'target datalayout = "{machine.target_data}"\ntarget triple = "{machine.triple}"\n'
-    module = llvm.parse_assembly(header + lower(kernel), context=llvm.create_context())
-    module.verify()
+    with llvm.parse_assembly(header + lower(kernel), context=llvm.create_context()) as module:
+        module.verify()
+        _optimise(module, machine)
+        yield module
+
+
+def _optimise(module: Any, machine: Any) -> None:
     # Kernels choose their own vectors and unrolling.
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_unrolling = options.loop_vectorization = options.loop_interleaving = False
@@ -79,4 +90,3 @@ def _optimised(kernel: Kernel, machine: Any) -> Any:
     # llvmlite never calls this destructor itself, which leaks half a megabyte for each kernel.
     llvm.newpassmanagers.NewPassManager._dispose(passes)
     passes.detach()
-    return module
