@@ -19,6 +19,7 @@ from anygemm.backends.cpu.pack import Pair, Scratch, pack
 from anygemm.backends.cpu.tasks import Config, Microtile, Task, fast_dequants
 from anygemm.backends.split_k import SLICE_MULTIPLE
 from anygemm.common.loaders import PackedLoader
+from anygemm.common.packed import PackedMatrix
 from anygemm.common.scaling import Accumulator
 from anygemm.common.scheduler import Dequants, Gemm
 from anygemm.lang import COLUMNS, Kernel, Pointer, Variable, argument, f32, i32, loop, shared, u64
@@ -30,7 +31,7 @@ from anygemm.runtime.plan import KernelKey, Plan
 
 BLOCK_M = 48
 KC = 8192
-PREFETCH_BYTES = 2048
+PREFETCH_BYTES, PREFETCH_ENTRY_BYTES = 4096, 256
 MIN_PROMOTED = 16
 """Shorter blocks scale their weights."""
 MICROTILES = {32: [(1, 2), (2, 2), (4, 2), (8, 1), (12, 1)], 16: [(1, 2), (2, 1), (4, 1)]}
@@ -161,9 +162,7 @@ def _multiply(
     acc = [[Accumulator(type) for _ in ns * (2 - promotes)] for _ in rows]
     with _loop_over_tiles(b, ns, pc, kc, lanes) as (k, tiles):
         for n in ns[:: max(PANEL // lanes, 1)]:
-            ahead = b.matrix.tile(n, pc + k).advance(PREFETCH_BYTES)
-            for offset in range(0, layout.tile_bytes, CACHE_LINE):
-                prefetch(ahead.advance(offset))
+            _prefetch(b.matrix, n, pc + k)
         for slots in blocks if promotes else [list(range(layout.tile_k))]:
             partials = [[x.partial(promotes) for x in line * (1 + promotes)] for line in acc]
             for slot in slots[::2]:
@@ -181,6 +180,17 @@ def _multiply(
                 for total, tile in zip(line, tiles, strict=True):
                     total.promote(of_a, tile.offsets(slots[0]))
     return [[x.value for x in line] if promotes else _add_halves(tiles[0], line) for line in acc]
+
+
+def _prefetch(matrix: PackedMatrix, row: Value, k: Value) -> None:
+    """The hardware's prefetcher falls behind when each of several planes is a stream of its own."""
+    ahead = matrix.tile(row, k).advance(PREFETCH_BYTES)
+    for offset in range(0, matrix.layout.tile_bytes, CACHE_LINE):
+        prefetch(ahead.advance(offset))
+    for plane in matrix.format.block_planes if matrix.format.superblock else ():
+        assert plane.block is not None
+        entry = matrix.entry_pointer(plane, row, k // plane.block[1])
+        prefetch(entry.advance(PREFETCH_ENTRY_BYTES))
 
 
 def _add_halves(tile: StoredTile, halves: Sequence[Variable]) -> list[Value]:
