@@ -16,7 +16,8 @@ from test_models import Auto, close, logits, random_model, with_values_of
 from test_transformers import packed
 
 import anygemm.torch as agt
-from anygemm.transformers import AnygemmConfig, joining
+from anygemm.torch import joining
+from anygemm.transformers import AnygemmConfig
 
 pytestmark = pytest.mark.filterwarnings("error:.*held dequantized")
 

@@ -71,7 +71,6 @@ def by_names(
     left = skipped([module_of(x.name) for x in tensors], skip)
     chosen = [x for x in tensors if is_weight(x) and module_of(x.name) not in left]
     has_experts = any(_FUSED_EXPERTS.search(x.name) for x in tensors)
-    inputs_first = _INPUTS_FIRST.fullmatch(str(config.get("model_type")))
     modules = {x.name: module_of(x.name) for x in chosen}
     others = [
         module_of(x.name)
@@ -81,10 +80,15 @@ def by_names(
     # A tied output layer is a module, though it is in no file.
     if "ForCausalLM" in str(config.get("architectures")) and "lm_head" not in others:
         others.append("lm_head")
-    transposed = {x.name for x in chosen if inputs_first and len(x.shape) == 2 + has_experts}
+    transposed = {x.name for x in chosen if has_inputs_first(config, len(x.shape), has_experts)}
     matrices = (x.name for x in tensors if len(x.shape) == 2 and is_float(x))
     heads = {name for name in matrices if _HEADS.search(name) and module_of(name) not in left}
     return Selection(modules, others, transposed, heads=heads)
+
+
+def has_inputs_first(config: Mapping[str, Any], ndim: int, has_experts: bool) -> bool:
+    """Whether this model's dense weights with so many axes are stored as [K, N]."""
+    return bool(_INPUTS_FIRST.fullmatch(str(config.get("model_type")))) and ndim == 2 + has_experts
 
 
 def fused_groups(tensors: Sequence[Stored]) -> dict[str, list[str]]:

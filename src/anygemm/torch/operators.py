@@ -180,7 +180,9 @@ def _moe(
     down_layout: str,
     epilogue: str,
 ) -> Tensor:
-    projections = [*(_weight_in(up, up_layout) for up in ups), _weight_in(down, down_layout)]
+    """A projection with no layout is dense."""
+    given = [*((up, up_layout) for up in ups), (down, down_layout)]
+    projections = [_weight_in(data, layout) if layout else data for data, layout in given]
     with _without_gradients():
         return mixture(x, experts, weights, projections, up_bias, down_bias, epilogue)
 

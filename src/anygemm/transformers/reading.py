@@ -15,9 +15,9 @@ from anygemm.checkpoints import Checkpoint
 from anygemm.checkpoints.layer import Layer
 from anygemm.formats import Format
 from anygemm.tensor import QuantizedTensor, in_library, quantize
+from anygemm.torch import joining
 from anygemm.torch.projections import formats_of, head_weights, is_transposed, projections
 from anygemm.torch.replacing import Pieces
-from anygemm.transformers import joining
 from anygemm.transformers.config import AnygemmConfig
 from anygemm.transformers.routes import Route
 
