@@ -9,6 +9,8 @@ from anygemm.dispatch import gpus
 
 DATA = Path(__file__).parent / "data"
 GPUS = gpus()
+# `make test-vllm` names these, and runs them in an environment of their own.
+collect_ignore = ["vllm"]
 # For the tests that start Python afresh, when the package is not installed.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     [str(DATA.parents[1] / "src"), os.environ.get("PYTHONPATH", "")]

@@ -1,42 +1,25 @@
 """Starts real vLLM on the CPU, and compares it with transformers."""
 
-import gc
 import os
-import sys
 from contextlib import contextmanager
-from pathlib import Path
 
-# By default vLLM reports its usage, and finds its address by aiming a socket at a public one.
-os.environ |= {
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-}
-# These let the wheel for CUDA run on a CPU, and compile without Inductor.
-os.environ |= {
-    "VLLM_TARGET_DEVICE": "cpu",
-    "TRITON_INTERPRET": "1",
-    "CUDA_VISIBLE_DEVICES": "",
-    "VLLM_CPU_CI_ENV": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "VLLM_DISABLE_COMPILE_CACHE": "1",
-    "VLLM_CACHE_ROOT": str(Path(sys.prefix) / "cache"),
-    "OMP_NUM_THREADS": "1",
-    "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")]),
-}
-
+import pytest
 import torch
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.model_executor.models import registry
+
+# vLLM would start another Python to look at each architecture, which takes ten seconds.
+registry._run_in_subprocess = lambda function: function()
+
+long = pytest.mark.skipif(not os.environ.get("ANYGEMM_LONG"), reason="set ANYGEMM_LONG=1")
 
 ENGINE = {
     "quantization": "anygemm",
     "worker_extension_cls": "cpu_worker.Probes",
-    "max_model_len": 64,
+    "max_model_len": 24,
     "max_num_seqs": 2,
-    "max_num_batched_tokens": 64,
+    "max_num_batched_tokens": 24,
     "kv_cache_memory_bytes": 2**26,
     "compilation_config": {"custom_ops": ["none"]},
     "kernel_config": {"enable_jit_warmup": False},
@@ -58,7 +41,6 @@ def engine(folder, options=None, **changes):
             llm.llm_engine.engine_core.shutdown()
         cleanup_dist_env_and_memory()
         torch._dynamo.reset()
-        gc.collect()
 
 
 def check(llm, reference, tolerance=2e-4, **request):

@@ -41,11 +41,12 @@ def save(folder, kind, schemes, only="_proj"):
     model = AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
     model.requires_grad_(False)
     tensors = {}
-    for name, values in _as_in_files(model):
+    for name, values in _as_in_files(model, schemes[0][0]):
         if name.endswith("bias"):
             values.normal_(0, 0.1)
-        scheme = re.search(rf"layers\.(\d+)\..*(?:{only})", name) and not name.endswith("bias")
-        producer, format = schemes[int(name.split(".")[2])] if scheme else ("plain", None)
+        is_quantized = re.search(only, name) and not name.endswith("bias")
+        layer = int(name.split(".")[2]) if ".layers." in name else 0
+        producer, format = schemes[layer] if is_quantized else ("plain", None)
         if producer != "plain":
             # Parts that vLLM fuses must not happen to have the same tensor scale.
             values *= 0.5 + torch.rand(())
@@ -53,7 +54,9 @@ def save(folder, kind, schemes, only="_proj"):
         tensors |= {key: torch.as_tensor(x).contiguous().clone() for key, x in stored.items()}
     folder.mkdir(exist_ok=True)
     producer = schemes[0][0]
-    save_file(tensors, folder / "model.safetensors", native.METADATA if producer == "ours" else None)
+    save_file(
+        tensors, folder / "model.safetensors", native.METADATA if producer == "ours" else None
+    )
     fields = config.to_dict() | {"architectures": [type(model).__name__]}
     if producer != "plain":
         fields["quantization_config"] = _config(schemes)
@@ -61,17 +64,24 @@ def save(folder, kind, schemes, only="_proj"):
     return model
 
 
-def _as_in_files(model):
-    """Gives views of the parameters. Qwen's files have a matrix for each expert."""
+def _as_in_files(model, producer):
+    """Gives views of the parameters. Most producers make each expert a linear layer."""
+    kind = model.config.model_type
+    are_apart = kind == "qwen3_moe" or producer in ("compressed-tensors", "gptq", "awq")
     for name, values in model.named_parameters():
         stem, _, last = name.rpartition(".")
-        if values.ndim == 3 and model.config.model_type == "qwen3_moe":
-            names = ["gate_proj", "up_proj"] if last == "gate_up_proj" else [last]
-            for number, expert in enumerate(values):
+        if not (are_apart and stem.endswith("experts")):
+            yield name, values
+            continue
+        for number, expert in enumerate(values):
+            if last.endswith("_bias"):
+                yield f"{stem}.{number}.{last.removesuffix('_bias')}.bias", expert
+            elif kind == "gpt_oss":
+                yield f"{stem}.{number}.{last}.weight", expert.T
+            else:
+                names = ["gate_proj", "up_proj"] if last == "gate_up_proj" else [last]
                 for part, matrix in zip(names, expert.chunk(len(names)), strict=True):
                     yield f"{stem}.{number}.{part}.weight", matrix
-        else:
-            yield name, values
 
 
 def rounded(values, format):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
+from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 
 from anygemm.arrays import Spec, view
 from anygemm.problem.dynamic import bucket_bound
@@ -13,7 +14,7 @@ from anygemm.tensor import QuantizedTensor
 from anygemm.torch import operators
 
 
-class Held(nn.Module):  # type: ignore[misc]
+class Held(nn.Module, WeightReloadValidator):  # type: ignore[misc]
     """An [N, K] or [E, N, K] weight. It is a module so that vLLM's compiler finds its bytes."""
 
     def __init__(self, weight: QuantizedTensor | Tensor) -> None:
@@ -21,7 +22,7 @@ class Held(nn.Module):  # type: ignore[misc]
         self.outputs, self.inputs = weight.shape[-2:]
         if isinstance(weight, QuantizedTensor):
             weight, data = operators.in_torch(weight)
-            self.layout, self.format = operators.describe(weight), weight.format
+            self.layout = operators.describe(weight)
             self.spec: Spec = weight.mT._view.spec
         else:
             data, self.layout, self.spec = weight, "", view(weight.mT, "weight").spec

@@ -101,7 +101,9 @@ class _Reader:
         """Gives an entry with the name and the orientation that a dense checkpoint has."""
         entry = self._checkpoint.entries[name]
         if isinstance(entry, Layer):
-            is_turned = self._has_inputs_first(entry)
+            # vLLM takes gpt-oss's experts as [K, N] even if each is a linear layer in the file.
+            is_expert = self._config["model_type"] == "gpt_oss" and ".experts." in name
+            is_turned = is_expert or self._has_inputs_first(entry)
             source = self._quantized(entry, is_turned and not entry.outputs_first)
             # Stacked experts are a parameter of their module, with no ".weight".
             name = name.removesuffix(".weight") if len(entry.shape) == 3 else name
@@ -126,8 +128,8 @@ class _Reader:
             logger.warning("%s is held dense, since vLLM needs its values", entry.name)
             return packed().dequantize(self._dtype)
 
-        description = entry.name, _shape(entry, turns), self._dtype, self._settings.device
-        return Source(*description, packed=packed, plain=plain)
+        shape = _shape(entry, turns)
+        return Source(entry.name, shape, self._dtype, self._settings.device, packed, plain)
 
     def _to_quantize(self, entry: Stored, turns: bool) -> Source:
         """The whole tensor is quantized, so its codes do not depend on the number of ranks."""
@@ -146,8 +148,7 @@ class _Reader:
             return read().contiguous()
 
         dtype = getattr(torch, entry.dtype.name)
-        description = entry.name, _shape(entry, turns), dtype, settings.device
-        return Source(*description, packed=packed, plain=plain)
+        return Source(entry.name, _shape(entry, turns), dtype, settings.device, packed, plain)
 
 
 def _shape(entry: Layer | Stored, turns: bool) -> tuple[int, ...]:

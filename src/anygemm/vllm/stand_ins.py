@@ -10,6 +10,8 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -22,12 +24,15 @@ from anygemm.tensor import QuantizedTensor
 aten = torch.ops.aten
 
 
+@dataclass(eq=False)
 class Whole:
     """A contiguous [N, K] or [E, N, K], which has no values until they are needed."""
 
-    def __init__(self, name: str, shape: Shape, dtype: torch.dtype, device: torch.device) -> None:
-        self.name, self.shape, self.dtype, self.device = name, tuple(shape), dtype, device
-        self.values: Tensor | None = None
+    name: str
+    shape: Shape
+    dtype: torch.dtype
+    device: torch.device
+    values: Tensor | None = field(default=None, init=False)
 
     def stand_in(self) -> StandIn:
         return StandIn(self, torch.empty(self.shape, dtype=self.dtype, device="meta"))
@@ -41,17 +46,15 @@ class Whole:
         raise NotImplementedError
 
 
+@dataclass(eq=False)
 class Source(Whole):
     """A weight of the checkpoint, which is quantized there or will be as it is read."""
 
-    def __init__(
-        self,
-        *description: Any,
-        packed: Callable[[], QuantizedTensor],
-        plain: Callable[[], Tensor],
-    ) -> None:
-        super().__init__(*description)
-        self.packed, self._make_values = packed, plain  # type: ignore[method-assign]
+    packed: Callable[[], QuantizedTensor]
+    plain: Callable[[], Tensor]
+
+    def _make_values(self) -> Tensor:
+        return self.plain()
 
 
 class Window(NamedTuple):
@@ -71,12 +74,11 @@ class Piece(NamedTuple):
     window: Window
 
 
+@dataclass(eq=False)
 class Target(Whole):
     """This rank's weight for one layer."""
 
-    def __init__(self, *description: Any) -> None:
-        super().__init__(*description)
-        self.pieces: dict[Window, Piece] = {}
+    pieces: dict[Window, Piece] = field(default_factory=dict)
 
     def parameter(self) -> nn.Parameter:
         return nn.Parameter(self.stand_in(), requires_grad=False)
@@ -88,8 +90,10 @@ class Target(Whole):
     def _make_values(self) -> Tensor:
         # The NaNs that are left will show what the checkpoint lacked.
         values = torch.full(self.shape, math.nan, dtype=self.dtype, device=self.device)
+        # Sources are read afresh, since a loader may have changed their values after the copy.
+        read = lru_cache(2)(lambda source: source.plain())
         for place, (source, window) in self.pieces.items():
-            place.within(values).copy_(window.within(source.dense()))
+            place.within(values).copy_(window.within(read(source)))
         self.pieces.clear()
         return values
 
@@ -129,7 +133,7 @@ class StandIn(Tensor):  # type: ignore[misc]
                 return operator(outline, **options)
             if operator is aten.clone.default and _is_unread(first, Source):
                 return cls(copy.copy(whole), outline)
-            if operator.is_view and operator is not aten.view.dtype:
+            if operator is aten._unsafe_view.default or _keeps_elements(operator):
                 try:
                     views = operator(outline, *arguments[1:], **options)
                 except RuntimeError:
@@ -155,6 +159,11 @@ class StandIn(Tensor):  # type: ignore[misc]
                 return []
             windows.append(Window(number, range(row, row + rows), range(column, column + columns)))
         return windows
+
+
+def _keeps_elements(operator: Any) -> bool:
+    """Whether it gives a view of the same elements."""
+    return operator.is_view and operator is not aten.view.dtype
 
 
 def _is_unread(x: Any, kind: type[Whole]) -> bool:
