@@ -19,7 +19,7 @@ class Held(nn.Module, WeightReloadValidator):  # type: ignore[misc]
 
     def __init__(self, weight: QuantizedTensor | Tensor) -> None:
         super().__init__()
-        self.outputs, self.inputs = weight.shape[-2:]
+        self.outputs, self.inputs = map(int, weight.shape[-2:])
         if isinstance(weight, QuantizedTensor):
             weight, data = operators.in_torch(weight)
             self.layout = operators.describe(weight)

@@ -76,7 +76,7 @@ class LinearMethod(LinearMethodBase):  # type: ignore[misc]
             c = None if own_bias is None else view(own_bias, "bias").spec
             for x in each_bucket(rows):
                 if self._settings.activations:
-                    a = quantize(x.zero_(), self._settings.activations)._view.spec
+                    a = quantize(x.fill_(1), self._settings.activations)._view.spec
                     api.by_addresses(Options(out_dtype=x.dtype), a, part.spec, c, None)
                 else:
                     api.by_addresses(Options(), view(x, "x").spec, part.spec, c, None)
