@@ -83,7 +83,7 @@ def write_checkpoint(folder, shape, format, device="cuda"):
             tensor = ag.quantize(values.mT, format)
             tensors[f"{name}_blocks"] = tensor.packed().unflatten(-1, (-1, 16)).cpu()
             tensors[f"{name}_scales"] = tensor.scales().cpu()
-        elif not is_gpt_oss and "_proj" in name:
+        elif not is_gpt_oss and name.endswith(("_proj", "_proj.weight")):
             for key, matrix in linear_layers(name, values):
                 parts = compressed_tensors.parts(
                     key, in_library(ag.quantize(matrix, format), NUMPY, "cpu")

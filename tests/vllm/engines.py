@@ -48,14 +48,15 @@ def check(llm, reference, tolerance=2e-4, **request):
     before = llm.collective_rpc("kernels_compiled")
     sampling = SamplingParams(temperature=0, max_tokens=3, logprobs=-1, ignore_eos=True)
     prompts = [{"prompt_token_ids": x} for x in PROMPTS]
-    for prompt, result in zip(PROMPTS, llm.generate(prompts, sampling, **request), strict=True):
+    results = llm.generate(prompts, sampling, **request)
+    assert llm.collective_rpc("kernels_compiled") == before
+    for prompt, result in zip(PROMPTS, results, strict=True):
         (answer,) = result.outputs
         with torch.no_grad():
             logits = reference(torch.tensor([[*prompt, *answer.token_ids[:-1]]])).logits
         expected = logits[0, len(prompt) - 1 :].log_softmax(-1)
         found = [[step[token].logprob for token in sorted(step)] for step in answer.logprobs]
         torch.testing.assert_close(torch.tensor(found), expected, atol=tolerance, rtol=0)
-    assert llm.collective_rpc("kernels_compiled") == before
 
 
 def check_all_packed(llm, but=()):

@@ -2,11 +2,13 @@
 
 import pytest
 import tiny_models
+import torch
 from engines import check, check_all_packed, engine, long
 from peft import LoraConfig, get_peft_model
 from vllm.lora.request import LoRARequest
 
 import anygemm as ag
+from anygemm.torch import from_pretrained
 
 FLOATS = "nvfp4", "mxfp4", "mxfp6", "fp8_block"
 CHECKPOINTS = {
@@ -91,6 +93,17 @@ def test_a_packed_embedding_and_output_layer(tmp_path):
     reference = tiny_models.save(tmp_path, "llama", [("ours", "nvfp4")], "_proj|embed|lm_head")
     with engine(tmp_path) as llm:
         check(llm, reference)
+
+
+@long
+@pytest.mark.parametrize("kind", tiny_models.MODELS)
+def test_a_model_that_transformers_saved(kind, tmp_path):
+    tiny_models.save(tmp_path / "plain", kind, [("plain", None)])
+    model = from_pretrained(tmp_path / "plain", "nvfp4", dtype=torch.float32)
+    model.save_pretrained(tmp_path / "packed")
+    with engine(tmp_path / "packed") as llm:
+        check(llm, model)
+        check_all_packed(llm)
 
 
 @long

@@ -22,11 +22,16 @@ SIZES = {
     "initializer_range": 0.1,
     "tie_word_embeddings": False,
 }
-"""Two ranks share the one KV head, and cut a block of 128 in the MLP."""
+"""Two ranks cut a block of 128 in the MLP. They share the one KV head, except in gpt-oss."""
 MODELS = {
     "llama": {"attention_bias": True},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 384},
-    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8},
+    "gpt_oss": {
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "sliding_window": 8,
+        "num_key_value_heads": 2,
+    },
 }
 GROUP = 128
 

@@ -57,7 +57,16 @@ def _weights(loader: Any, model_config: Any, model: nn.Module) -> Weights:
     loader.counter_before_loading_weights = time.perf_counter()
     for name in checkpoint:
         if name not in unused:
-            yield reader.as_dense(name)
+            yield from _by_expert(*reader.as_dense(name))
+
+
+def _by_expert(name: str, tensor: Tensor) -> Weights:
+    """vLLM takes stacked experts only if gate and up are one tensor, and we may save them apart."""
+    if tensor.ndim == 3 and name.endswith((".experts.gate_proj", ".experts.up_proj")):
+        stem, _, projection = name.rpartition(".")
+        yield from ((f"{stem}.{i}.{projection}.weight", x) for i, x in enumerate(tensor))
+    else:
+        yield name, tensor
 
 
 def _open(loader: Any, model_config: Any, model: nn.Module) -> Checkpoint:
