@@ -19,6 +19,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from shapes import LLAMA_8B
 
 import anygemm as ag
 from anygemm.bench import Rival, describe_machine, race, use_threads
@@ -29,14 +30,6 @@ TEXT = Path("/usr/share/common-licenses/GPL-3")
 """Debian and Ubuntu have it. The model has probably seen it, which shifts every row alike."""
 WINDOW, WINDOWS = 512, 8
 HEAD = "int8_row"
-LLAMA_8B = {
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-}
 
 
 def small_model():
@@ -130,7 +123,7 @@ def gpu_fused_norms():
 @functools.cache
 def _llamas():
     """Gives a model with random weights in bfloat16 and in MXFP4, both with the same values."""
-    config = transformers.LlamaConfig(**LLAMA_8B, pad_token_id=0)
+    config = transformers.AutoConfig.for_model(**LLAMA_8B, pad_token_id=0)
     with torch.device("cuda"):
         original = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     ours = quantize_(copy.deepcopy(original.eval()), "mxfp4", head=HEAD)

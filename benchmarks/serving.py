@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
+from shapes import GPT_OSS_20B, LLAMA_8B, QWEN3_30B
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import anygemm as ag
@@ -34,17 +35,6 @@ os.environ |= {
     "VLLM_USE_DEEP_GEMM": "0",
 }
 
-LLAMA_8B = {
-    "model_type": "llama",
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-}
-GPT_OSS_20B = {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32}
-QWEN3_30B = {"model_type": "qwen3_moe", "num_hidden_layers": 48, "head_dim": 128}
 MODELS = {
     "llama-mxfp4": (LLAMA_8B, "mxfp4"),
     "llama-int4": (LLAMA_8B, "int4"),
