@@ -6,8 +6,8 @@
     weighted sum    adds each token's rows in order, and rounds once
 
 The hidden rows and the down product's rows must fit the scratch. The down product first goes in
-slices of its columns, which costs little. Only then are the tokens taken in parts, since each part
-reads all the weights again.
+slices of its columns, which read each weight once. Only then are the tokens taken in parts, since
+each part reads all the weights again.
 """
 
 from __future__ import annotations

@@ -16,7 +16,7 @@ the accumulator holds D's tile transposed.
               consumer waits for its `wgmma`s and rescales, while another has the tensor cores.
               A format's offsets follow the main loop, as `sm90_offsets.py` tells.
               With promotion, each commit is awaited and scaled before the next is dequantized.
-    Store     Through shared memory: by `stmatrix`, a proxy fence and TMA for a 16-bit D; as a
+    Store     Through shared memory: by a proxy fence and TMA for a 16-bit or float32 D; as a
               sum over the cluster if that split K; or else by threads. A persistent block's
               producer meanwhile loads its next tile.
 """
